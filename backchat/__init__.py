@@ -1,0 +1,47 @@
+"""backchat: a local, real-time voice agent. The names in `__all__` are its whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from backchat import events
+    from backchat.api.agent import Agent
+    from backchat.api.conversation import Conversation
+    from backchat.audio_io.audio import Audio
+    from backchat.config.loading import load_settings
+    from backchat.config.settings import Settings
+    from backchat.errors import BackchatError, InputError
+    from backchat.pipeline.speech import Speech
+
+__all__ = [
+    "Agent",
+    "Audio",
+    "BackchatError",
+    "Conversation",
+    "InputError",
+    "Settings",
+    "Speech",
+    "events",
+    "load_settings",
+]
+
+# Imported on first use: the libraries take a second, and the command line must catch Ctrl-C before that.
+_HOMES = {
+    "Agent": "api.agent",
+    "Audio": "audio_io.audio",
+    "BackchatError": "errors",
+    "Conversation": "api.conversation",
+    "InputError": "errors",
+    "Settings": "config.settings",
+    "Speech": "pipeline.speech",
+    "load_settings": "config.loading",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "events":
+            return import_module("backchat.events")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'backchat' has no attribute {name!r}")
+        return getattr(import_module(f"backchat.{_HOMES[name]}"), name)

@@ -1,0 +1,64 @@
+"""What a transcript, and the turn model's opinion, say about whether the speaker has finished."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import regex
+
+_WORD = regex.compile(r"[\p{L}\p{M}\p{N}']+")
+_TRAILS_OFF = regex.compile(r"(?:\.\.\.|[…,;:，、\-–—])\W*\Z")
+_ASKS = regex.compile(r"[?？؟]\W*\Z")
+_STOPS = regex.compile(r"[.!。！।]\W*\Z")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold().replace("’", "'"))
+
+
+@dataclass(frozen=True)
+class Cues:
+    never_last: frozenset[str] = frozenset()
+    seldom_last: frozenset[str] = frozenset()
+    openers: frozenset[str] = frozenset()
+    fillers: frozenset[str] = frozenset()
+    murmurs: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, language: str) -> "Cues":
+        languages = tomllib.loads(Path(__file__).with_name("cues.toml").read_text(encoding="utf-8"))
+        return cls(**{kind: frozenset(words.split()) for kind, words in languages.get(language, {}).items()})
+
+    def is_murmur(self, text: str) -> bool:
+        words = words_of(text)
+        return len(words) <= 3 and set(words) <= self.fillers | self.murmurs
+
+    def dangles(self, text: str) -> bool:
+        """Whether the words themselves promise more."""
+        words = words_of(text)
+        if not words:
+            return False
+        if (
+            _TRAILS_OFF.search(text)
+            or set(words) <= self.openers
+            or words[-1] in self.never_last | self.fillers
+        ):
+            return True
+        return words[-1] in self.seldom_last and not (_ASKS.search(text) or _STOPS.search(text))
+
+    def doubt(self, text: str, finished: float | None) -> float:
+        """From 0, when the turn is surely over, to 1, when more is surely coming.
+
+        Whisper closes most fragments with a full stop, so that alone proves little.
+        """
+        if self.dangles(text):
+            return 1.0
+        last = "".join(words_of(text)[-1:])
+        # Each row: the turn model says finished; there is no turn model; it says unfinished.
+        if _ASKS.search(text):
+            row = (0.25, 0.5, 1.0) if last in self.seldom_last else (0.0, 0.1, 0.4)
+        elif last in self.seldom_last:
+            row = (0.7, 1.0, 1.0)
+        else:
+            row = (0.2, 0.35, 0.7) if _STOPS.search(text) else (0.3, 0.6, 0.8)
+        return row[1] if finished is None else row[0] if finished >= 0.5 else row[2]

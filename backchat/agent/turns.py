@@ -1,0 +1,164 @@
+"""Follows one microphone through speech, pauses and transcripts, and tells when its turn is over."""
+
+from dataclasses import dataclass
+
+from backchat.agent.commands import JudgeEnding, Transcribe
+from backchat.agent.cues import Cues, words_of
+from backchat.audio_io.audio import LISTENING_RATE
+from backchat.config.settings import TurnSettings
+from backchat.pipeline.interfaces import VAD_FRAME
+from backchat.pipeline.speech import join_clauses
+
+FRAME_SECONDS = VAD_FRAME / LISTENING_RATE
+ONSET_FRAMES = 2
+PAUSE_FRAMES = 2
+# Once a voice is on, it takes a lower probability than `turn.threshold` to count as silence.
+SUSTAIN = 0.7
+# The detector is late for soft beginnings.
+PRE_ROLL = 0.4
+# In sound that never pauses, look for words this often, in case it is only noise.
+CHECK_EVERY = 4.0
+# A long turn is transcribed in parts, so that its end costs no more than a short one's.
+PART_SECONDS = 5.0
+PART_PAUSE = 0.25
+# After noise has fooled the detector, it is distrusted for this long.
+NOISY_SECONDS = 0.5
+# Wordless sound after an unfinished phrase may last this many times `turn.max_wait`.
+THINKING_PATIENCE = 3
+
+
+@dataclass
+class Turn:
+    start: float
+    end: float
+    """When the voice was last heard."""
+    part_start: float
+    trusted: bool
+    """Whether the agent should fall silent for it."""
+    speaking: bool = True
+    closed: bool = False
+    """No more audio joins it, whatever the detector says."""
+    earlier_parts: str = ""
+    text: str = ""
+    text_covers: float | None = None
+    words_end: float = 0.0
+    """When the last word ended. Noise after it moves `end`, but not this."""
+    judging: float | None = None
+    """The `end` that the turn model was last asked about."""
+    judged: bool = False
+    finished: float | None = None
+
+    @property
+    def transcribed(self) -> bool:
+        """Whether `text` is all that has been said."""
+        return not self.speaking and self.text_covers == self.end
+
+
+class TurnTracker:
+    def __init__(self, player: str, settings: TurnSettings, cues: Cues, has_turn_model: bool) -> None:
+        self.turn: Turn | None = None
+        self._player = player
+        self._settings = settings
+        self._cues = cues
+        self._has_turn_model = has_turn_model
+        self._now = 0.0
+        self._last_end = 0.0
+        self._noisy_until = -1.0
+        self._voiced_frames = 0
+        self._quiet_frames = 0
+        # The turn being transcribed and its `end` at the time. One request at a time, so none pile up.
+        self._transcribing: tuple[Turn, float] | None = None
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the last word, counted in samples received."""
+        if self.turn is None:
+            return 0.0
+        return self._now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
+
+    def hear(self, until: float, probability: float) -> None:
+        self._now = until
+        turn = self.turn
+        voiced = probability >= self._settings.threshold * (SUSTAIN if turn and turn.speaking else 1)
+        self._voiced_frames = self._voiced_frames + 1 if voiced else 0
+        self._quiet_frames = 0 if voiced else self._quiet_frames + 1
+        if turn is None:
+            if self._voiced_frames >= ONSET_FRAMES:
+                self._begin()
+        elif turn.closed:
+            return
+        elif until - turn.start >= self._settings.max_length:
+            turn.speaking, turn.closed = False, True
+        elif voiced and turn.speaking:
+            turn.end = until
+        elif self._voiced_frames >= ONSET_FRAMES:
+            self._resume(turn)
+        elif self._quiet_frames >= PAUSE_FRAMES:
+            turn.speaking = False
+
+    def requests(self, hints: tuple[str, ...]) -> list[Transcribe | JudgeEnding]:
+        turn = self.turn
+        if turn is None or self._transcribing:
+            return []
+        if not turn.transcribed:
+            if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
+                return []
+            self._transcribing = turn, turn.end
+            until = turn.end if turn.closed else self._now
+            return [Transcribe(self._player, turn.part_start, until, hints)]
+        if self._has_turn_model and turn.text and turn.judging != turn.end:
+            turn.judging, turn.judged = turn.end, False
+            return [JudgeEnding(self._player, turn.start - PRE_ROLL, turn.end)]
+        return []
+
+    def take_transcript(self, text: str) -> None:
+        if self._transcribing is None:
+            return
+        (turn, covers), self._transcribing = self._transcribing, None
+        text = join_clauses([turn.earlier_parts, text if words_of(text) else ""])
+        if words_of(text) != words_of(turn.text) or turn.text_covers is None:
+            turn.text, turn.words_end = text, covers
+        turn.text_covers = covers
+        turn.trusted = turn.trusted or bool(text)
+        patience = self._settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
+        if covers - (turn.words_end if text else turn.start) >= patience:
+            # The detector has been hearing something for a long while, and none of it is words.
+            turn.speaking, turn.closed, turn.end = False, True, covers
+            self._noisy_until = self._now + self._settings.max_wait + NOISY_SECONDS
+
+    def take_judgement(self, until: float, probability: float | None) -> None:
+        if self.turn and self.turn.judging == until:
+            self.turn.judged, self.turn.finished = True, probability
+
+    def is_over(self) -> bool:
+        """Whether the silence has lasted as long as the cues ask for."""
+        turn, settings = self.turn, self._settings
+        if turn is None or not turn.transcribed:
+            return False
+        if turn.closed:
+            return True
+        if self._voiced_frames or self._now - turn.end < settings.min_wait:
+            return False
+        awaiting_model = self._has_turn_model and not (turn.judged and turn.judging == turn.end)
+        doubt = 1.0 if awaiting_model else self._cues.doubt(turn.text, turn.finished)
+        return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self._last_end = self.turn.end
+        self.turn = None
+
+    def _is_thinking(self, turn: Turn) -> bool:
+        """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""
+        return self._cues.dangles(turn.text)
+
+    def _begin(self) -> None:
+        start = max(self._now - self._voiced_frames * FRAME_SECONDS, self._last_end)
+        part_start = max(start - PRE_ROLL, self._last_end)
+        self.turn = Turn(start, self._now, part_start, trusted=self._now > self._noisy_until)
+
+    def _resume(self, turn: Turn) -> None:
+        pause = self._now - self._voiced_frames * FRAME_SECONDS - turn.end
+        if turn.transcribed and pause >= PART_PAUSE and turn.end - turn.part_start >= PART_SECONDS:
+            turn.earlier_parts, turn.part_start = turn.text, turn.end + PAUSE_FRAMES * FRAME_SECONDS
+        turn.speaking, turn.end = True, self._now

@@ -1,0 +1,1 @@
+"""What programs use: an agent, and the conversations that it holds."""

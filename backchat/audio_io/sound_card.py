@@ -1,0 +1,149 @@
+"""The live microphone and loudspeaker. Their callbacks only copy; the event loop does the rest."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+
+from backchat.audio_io.audio import Audio, Samples, silence
+from backchat.audio_io.devices import PlayQueue
+from backchat.audio_io.echo import EchoFilter
+from backchat.audio_io.portaudio import BLOCK_SECONDS, Device, Stream
+from backchat.errors import BackchatError, Notify
+
+BACKLOG_BLOCKS = round(5 / BLOCK_SECONDS)
+WATCH_SECONDS = 1.0
+MUTE_SECONDS = 3.0
+
+
+class _Watched:
+    """Keeps a device's stream running, and counts its underruns and overruns."""
+
+    def __init__(self, device: Device, latency: float, notify: Notify) -> None:
+        self.rate = device.rate
+        self.dropouts = 0
+        self._device = device
+        self._notify = notify
+        self._stream = Stream(device, latency, self._on_block)
+        self._patience = WATCH_SECONDS + latency
+        self._blocks = 0
+
+    def _exchange(self, block: Samples) -> None:
+        raise NotImplementedError
+
+    def _on_block(self, block: Samples, count: int, time: Any, status: Any) -> None:
+        # Most drivers report a dropout while their buffers first fill.
+        self.dropouts += bool(status) and self._blocks * BLOCK_SECONDS > 1
+        self._exchange(block)
+        self._blocks += 1
+
+    async def run(self) -> None:
+        try:
+            await self._stream.open()
+            await self._watch()
+        finally:
+            await self._stream.close()
+
+    async def _watch(self) -> None:
+        reopened = False
+        dropouts_worth_a_notice = 3
+        while True:
+            blocks = self._blocks
+            await asyncio.sleep(self._patience)
+            if self._blocks > blocks:
+                reopened = False
+            elif reopened:
+                raise BackchatError(f"{self._device} has stopped: is it unplugged? {self._device.remedy}")
+            else:
+                self._notify(f"{self._device} has stopped; opening it again")
+                await self._stream.close()
+                await self._stream.open()
+                reopened = True
+            if self.dropouts >= dropouts_worth_a_notice:
+                self._notify(f"{self._device} has had {self.dropouts} dropouts; raise audio.latency")
+                dropouts_worth_a_notice = self.dropouts * 10
+
+
+class CardLoudspeaker(_Watched):
+    def __init__(self, device: Device, latency: float, notify: Notify) -> None:
+        super().__init__(device, latency, notify)
+        self.queue = PlayQueue()
+        self.played: deque[Samples] = deque(maxlen=BACKLOG_BLOCKS)
+
+    def _exchange(self, block: Samples) -> None:
+        samples = self.queue.take(len(block))
+        block[:] = samples[:, np.newaxis]
+        self.played.append(samples)
+
+
+class CardMicrophone(_Watched):
+    """A live microphone. Given the loudspeaker as `echo_of`, it takes that one's sound out."""
+
+    def __init__(
+        self, device: Device, latency: float, notify: Notify, echo_of: CardLoudspeaker | None = None
+    ) -> None:
+        super().__init__(device, latency, notify)
+        self._echo_of = echo_of
+        self._echo = EchoFilter()
+        self._captured: deque[tuple[float, Samples]] = deque(maxlen=BACKLOG_BLOCKS)
+        self._arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._seconds_of_zeros: float | None = 0.0
+
+    def _exchange(self, block: Samples) -> None:
+        self._captured.append((self._loop.time(), block.copy()))
+        self._loop.call_soon_threadsafe(self._arrived.set)
+
+    async def listen(self) -> AsyncGenerator[Audio, None]:
+        heard_until = self._loop.time()
+        stream = asyncio.create_task(self.run())
+        stream.add_done_callback(lambda _: self._arrived.set())
+        try:
+            while not stream.done():
+                await self._arrived.wait()
+                self._arrived.clear()
+                while self._captured:
+                    if len(self._captured) == BACKLOG_BLOCKS:
+                        self._drop_backlog()
+                    captured_at, block = self._captured.popleft()
+                    audio = Audio(block.mean(axis=1), self.rate)
+                    self._explain_zeros(audio)
+                    heard_until += audio.seconds
+                    # Audio that was lost, or never captured, becomes silence so that the timeline holds.
+                    if (gap := captured_at - heard_until) > 0.25:
+                        heard_until = captured_at
+                        audio = Audio(
+                            np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate
+                        )
+                    yield self._without_echo(audio)
+            stream.result()
+        finally:
+            stream.cancel()
+            await asyncio.wait([stream])
+
+    def _drop_backlog(self) -> None:
+        for _ in range(BACKLOG_BLOCKS // 2):
+            self._captured.popleft()
+        self._notify("the machine cannot keep up with the microphone, so its oldest audio was dropped")
+
+    def _explain_zeros(self, audio: Audio) -> None:
+        if self._seconds_of_zeros is None or audio.samples.any():
+            self._seconds_of_zeros = None
+            return
+        self._seconds_of_zeros += audio.seconds
+        if self._seconds_of_zeros >= MUTE_SECONDS:
+            self._seconds_of_zeros = None
+            self._notify(
+                f"{self._device} gives nothing but zeros. It may be muted, or permission may be missing: "
+                "on macOS, allow your terminal under System Settings > Privacy & Security > Microphone. "
+                f"{self._device.remedy}"
+            )
+
+    def _without_echo(self, audio: Audio) -> Audio:
+        if self._echo_of is None:
+            return audio
+        while self._echo_of.played:
+            self._echo.played(Audio(self._echo_of.played.popleft(), self._echo_of.rate))
+        return self._echo.clean(audio)

@@ -1,0 +1,150 @@
+"""The command line's grammar. Each command imports its work late, so that --help and mistakes are quick."""
+
+import asyncio
+import io
+import signal
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from backchat.config.loading import load_settings
+from backchat.config.settings import Settings
+from backchat.errors import BackchatError, InputError, first_cause
+
+app = typer.Typer(
+    help="A local, real-time voice agent.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+models = typer.Typer(help="Fetch models ahead of time, and see which are on disk.", no_args_is_help=True)
+app.add_typer(models, name="models")
+
+Config = Annotated[Path | None, typer.Option("--config", metavar="FILE.toml", help="A settings file.")]
+Preset = Annotated[str, typer.Option("--preset", metavar="NAME", help="The settings to start from.")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting; may repeat.")
+]
+Input = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Listen to this file.")]
+Output = Annotated[Path | None, typer.Option("--output", metavar="FILE", help="Speak into this file.")]
+Typed = Annotated[bool, typer.Option("--type", help="Read one turn a line from standard input.")]
+Json = Annotated[bool, typer.Option("--json", help="Print events as JSON, one a line.")]
+
+
+def _settings(config: Path | None, preset: str, sets: list[str] | None) -> Settings:
+    overrides = {}
+    for assignment in sets or []:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set needs KEY=VALUE, such as llm.temperature=0.5, and got {assignment!r}")
+        overrides[key.strip()] = value.strip()
+    return load_settings(overrides, config=config, preset=preset)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"backchat {version('backchat')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def talk(
+    input_file: Input = None,
+    output_file: Output = None,
+    typed: Typed = False,
+    as_json: Json = False,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Hold a conversation, through the sound card or through files."""
+    settings = _settings(config, preset, sets)
+    if typed and input_file:
+        raise InputError("--type and --input are two sources of turns: give one of them")
+    from backchat.cli.talk import talk
+
+    raise typer.Exit(asyncio.run(talk(settings, input_file, output_file, typed=typed, as_json=as_json)))
+
+
+@app.command()
+def say(
+    text: str, output_file: Output = None, config: Config = None, preset: Preset = "cpu", sets: Sets = None
+) -> None:
+    """Speak a line."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli.say import say
+
+    asyncio.run(say(settings, text, output_file))
+
+
+@app.command()
+def demo(
+    output_file: Annotated[
+        Path, typer.Option("--output", metavar="FILE", help="Save both voices here.")
+    ] = Path("demo.wav"),
+    as_json: Json = False,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Let a second voice ask some questions and interrupt once. Needs no sound card."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli.demo import demo
+
+    raise typer.Exit(asyncio.run(demo(settings, output_file, as_json=as_json)))
+
+
+@app.command()
+def doctor(config: Config = None, preset: Preset = "cpu", sets: Sets = None) -> None:
+    """List the sound devices, and try each model."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli.doctor import doctor
+
+    raise typer.Exit(asyncio.run(doctor(settings)))
+
+
+@models.command("pull")
+def pull_models(config: Config = None, preset: Preset = "cpu", sets: Sets = None) -> None:
+    """Download and convert the models that these settings use."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli.models import show_models
+
+    asyncio.run(show_models(settings, "pull"))
+
+
+@models.command("list")
+def list_models(config: Config = None, preset: Preset = "cpu", sets: Sets = None) -> None:
+    """Show which of the models that these settings use are on disk."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli.models import show_models
+
+    asyncio.run(show_models(settings, "look"))
+
+
+def run() -> int:
+    """Run the command in `sys.argv`. A foreseeable failure becomes one message and an exit status."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    try:
+        app(prog_name="backchat")
+    except SystemExit as ending:
+        return ending.code if isinstance(ending.code, int) else 0
+    except Exception as error:
+        cause = first_cause(error)
+        if not isinstance(cause, BackchatError | OSError):
+            raise
+        print(f"backchat: {cause}", file=sys.stderr)
+        return 2 if isinstance(cause, InputError) else 1
+    return 0

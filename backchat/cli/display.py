@@ -1,0 +1,112 @@
+"""Three ways to show a conversation: JSON, plain lines, and a live view for a terminal."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from backchat import events
+from backchat.api.conversation import Conversation
+
+Show = Callable[[events.Event], None]
+
+METER_WIDTH = 20
+METER_FLOOR_DB = -60
+
+
+def notify(message: str) -> None:
+    print(f"notice: {message}", file=sys.stderr)
+
+
+@contextmanager
+def open_display(conversation: Conversation, *, as_json: bool, live: bool = True) -> Iterator[Show]:
+    console = Console(highlight=False, soft_wrap=True)
+    if as_json:
+        yield _show_json
+    elif live and console.is_terminal:
+        view = _LiveView(conversation, console)
+        with Live(view, console=console, refresh_per_second=10, transient=True):
+            yield view.show
+    else:
+        yield _Transcript(console).show
+
+
+def _show_json(event: events.Event) -> None:
+    print(json.dumps(event.to_dict()))
+
+
+class _Transcript:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._delay: events.Delay | None = None
+
+    def show(self, event: events.Event) -> None:
+        match event:
+            case events.UserTurn():
+                self._console.print(Text.assemble(("you:   ", "bold cyan"), event.text))
+            case events.ReplyStarted():
+                self._delay = event.delay
+            case events.ReplyDone():
+                self._show_reply(event)
+            case events.Notice():
+                notify(event.message)
+            case events.Error():
+                print(f"error: {event.message}", file=sys.stderr)
+
+    def _show_reply(self, done: events.ReplyDone) -> None:
+        ending = " [interrupted]" if done.interrupted else "" if done.heard else "[says nothing]"
+        self._console.print(Text.assemble(("agent: ", "bold green"), done.heard, (ending, "yellow")))
+        if delay := self._delay:
+            stages = {
+                "recogniser": delay.recogniser,
+                "llm": delay.llm,
+                "voice": delay.voice,
+                "waiting": delay.waiting,
+            }
+            parts = ", ".join(f"{name} {seconds * 1000:.0f}" for name, seconds in stages.items())
+            dry = f"; underruns: {done.underruns}" if done.underruns else ""
+            self._console.print(Text(f"       after {delay.total * 1000:.0f} ms ({parts}){dry}", "dim"))
+        self._delay = None
+
+
+class _LiveView:
+    """The transcript scrolls above; below it are the reply under way, the level and the state."""
+
+    def __init__(self, conversation: Conversation, console: Console) -> None:
+        self._conversation = conversation
+        self._transcript = _Transcript(console)
+        self._hearing = False
+        self._agent = "listening"
+        self._clauses: list[str] = []
+
+    def show(self, event: events.Event) -> None:
+        match event:
+            case events.UserSpeaking():
+                self._hearing = event.speaking
+            case events.UserTurn():
+                self._agent = "thinking"
+            case events.ReplyStarted():
+                self._agent = "speaking"
+            case events.ReplyText():
+                self._clauses.append(event.text)
+            case events.ReplyDone():
+                self._agent, self._clauses = "listening", []
+        self._transcript.show(event)
+
+    def __rich__(self) -> Group:
+        decibels = 20 * math.log10(max(self._conversation.level, 1e-6))
+        lit = round(METER_WIDTH * min(1, max(0, 1 - decibels / METER_FLOOR_DB)))
+        state = "hearing you" if self._hearing else self._agent
+        status = Text.assemble(
+            ("━" * lit, "cyan"),
+            ("─" * (METER_WIDTH - lit), "dim"),
+            (f" {state:<12}", "bold"),
+            ("Ctrl-C ends", "dim"),
+        )
+        reply = Text.assemble(("agent: ", "bold green"), " ".join(self._clauses))
+        return Group(reply, status) if self._clauses else Group(status)

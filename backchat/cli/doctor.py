@@ -1,0 +1,138 @@
+"""`backchat doctor`: tries each device and model, and goes on after a failure."""
+
+import platform
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from importlib.metadata import version
+
+import numpy as np
+
+from backchat.agent.cues import words_of
+from backchat.assembly import Loader, open_loader
+from backchat.audio_io.audio import LISTENING_RATE, Audio, rms, silence
+from backchat.audio_io.portaudio import Device, Direction, find_device, list_devices
+from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
+from backchat.cli.display import notify
+from backchat.config.settings import Settings
+from backchat.errors import BackchatError, InputError, first_cause
+from backchat.pipeline.gate import Deadline
+from backchat.pipeline.interfaces import Message
+from backchat.pipeline.line import play_line, speaking
+from backchat.pipeline.speech import Speech
+
+SENTENCE = "The old bridge is closed today, so please take the road through the village."
+QUESTION = "What is the capital of France?"
+MOST_WORD_ERRORS = 3
+
+
+async def doctor(settings: Settings) -> int:
+    print(f"backchat {version('backchat')}, Python {platform.python_version()}, {platform.platform()}")
+    async with open_loader(settings, notify) as loader:
+        checkup = _Checkup(settings, loader)
+        # Files and sockets need no sound card, so one that was not asked for may be absent.
+        await checkup.run("input", checkup.microphone, optional=settings.audio.input is None)
+        await checkup.run("output", checkup.loudspeaker, optional=settings.audio.output is None)
+        await checkup.run("llm", checkup.llm)
+        await checkup.run("tts", checkup.voice)
+        await checkup.run("asr", checkup.ears)
+    return checkup.status
+
+
+def word_errors(expected: str, heard: str) -> int:
+    """Words substituted, left out or added."""
+    row = list(range(len(words_of(heard)) + 1))
+    for count, word in enumerate(words_of(expected), 1):
+        above, row = row, [count]
+        for index, other in enumerate(words_of(heard)):
+            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[index] + 1))
+    return row[-1]
+
+
+class _Checkup:
+    def __init__(self, settings: Settings, loader: Loader) -> None:
+        self.status = 0
+        self._settings = settings
+        self._loader = loader
+        self._spoken: Audio | None = None
+
+    async def run(self, name: str, check: Callable[[], Awaitable[str]], optional: bool = False) -> None:
+        try:
+            print(f"ok    {name:<7}{await check()}")
+        except* BackchatError as errors:
+            error = first_cause(errors)
+            print(f"{'warn' if optional else 'FAIL':<6}{name:<7}{error}")
+            if not optional:
+                self.status = 2 if isinstance(error, InputError) else max(self.status, 1)
+
+    async def microphone(self) -> str:
+        device = find_device("input", self._settings.audio.input)
+        samples = silence(0)
+        async with aclosing(CardMicrophone(device, self._settings.audio.latency, notify).listen()) as stream:
+            while len(samples) < device.rate:
+                samples = np.concatenate([samples, (await anext(stream)).samples])
+        level = (
+            f"{20 * np.log10(rms(samples)):.0f} dBFS"
+            if samples.any()
+            else "only zeros: muted, or no permission?"
+        )
+        return f"{device.name}, {level}{_listing('input', device)}"
+
+    async def loudspeaker(self) -> str:
+        device = find_device("output", self._settings.audio.output)
+
+        async def moment_of_silence() -> AsyncIterator[Speech]:
+            yield Speech(Audio(silence(device.rate // 4), device.rate))
+
+        await play_line(moment_of_silence(), CardLoudspeaker(device, self._settings.audio.latency, notify), 1)
+        return f"{device.name}{_listing('output', device)}"
+
+    async def llm(self) -> str:
+        llm = await self._loader.llm()
+        messages = [Message("system", self._settings.agent.instructions), Message("user", QUESTION)]
+        began = time.perf_counter()
+        pieces = [
+            (time.perf_counter() - began, text) async for text in await llm.generate(messages, Deadline.now())
+        ]
+        answer = " ".join("".join(text for _, text in pieces).split())
+        if not answer:
+            raise BackchatError(f"{llm} gave no answer to {QUESTION!r}")
+        return f"{llm}: first token after {pieces[0][0] * 1000:.0f} ms; answers {answer[:80]!r}"
+
+    async def voice(self) -> str:
+        voice = await self._loader.voice()
+        began = time.perf_counter()
+        async with speaking(voice, SENTENCE, self._settings.agent.first_clause_words) as speech:
+            pieces = [(time.perf_counter() - began, piece.audio) async for piece in speech]
+        if not any(audio.samples.any() for _, audio in pieces):
+            raise BackchatError(f"{voice} made no sound")
+        self._spoken = Audio(np.concatenate([audio.samples for _, audio in pieces]), pieces[0][1].rate)
+        factor = pieces[-1][0] / self._spoken.seconds
+        return f"{voice}: first audio after {pieces[0][0] * 1000:.0f} ms; real-time factor {factor:.2f}"
+
+    async def ears(self) -> str:
+        ears = await self._loader.ears()
+        loaded = f"Whisper, Silero and {'Smart Turn' if ears.turn_model else 'no turn model'}"
+        if self._spoken is None or self._settings.asr.language != "en":
+            return f"{loaded}: loaded, with no sentence in this language to try"
+        began = time.perf_counter()
+        heard = await ears.recogniser.transcribe(
+            self._spoken.resampled(LISTENING_RATE).samples, (), Deadline.now()
+        )
+        errors = word_errors(SENTENCE, heard)
+        result = (
+            f"{loaded}: {errors} word errors in the voice's {len(words_of(SENTENCE))} words, "
+            f"in {(time.perf_counter() - began) * 1000:.0f} ms; heard {heard!r}"
+        )
+        if errors > MOST_WORD_ERRORS:
+            raise BackchatError(
+                f"{result}. Listen to `backchat say` to tell whether tts.model or asr.model is wrong."
+            )
+        return result
+
+
+def _listing(direction: Direction, chosen: Device) -> str:
+    return "".join(
+        f"\n{'*' if device == chosen else '':>14} {device.index:>2}  {device.name} ({device.rate} Hz)"
+        for device in list_devices(direction)
+    )

@@ -1,0 +1,27 @@
+"""`backchat models pull` and `backchat models list`."""
+
+from pathlib import Path
+from typing import Literal
+
+from rich.filesize import decimal
+
+from backchat.assembly import fetchers
+from backchat.cli.display import notify
+from backchat.config.settings import Settings
+from backchat.engines.store import ModelStore, NotFetched
+from backchat.threads import in_thread
+
+
+async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None:
+    store = ModelStore(settings.runtime.model_dir, notify, mode)
+    for stage, fetch in fetchers(settings, store).items():
+        try:
+            path = await in_thread(fetch)
+        except NotFetched as missing:
+            print(f"{stage:<6} {'missing':>9}  {missing}; run `backchat models pull`")
+        else:
+            print(f"{stage:<6} {decimal(_size(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())

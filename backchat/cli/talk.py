@@ -1,0 +1,68 @@
+"""`backchat talk`."""
+
+import asyncio
+import io
+import sys
+from pathlib import Path
+
+from backchat import events
+from backchat.api.conversation import Conversation, open_conversation
+from backchat.assembly import open_loader
+from backchat.audio_io.routing import Route
+from backchat.cli.display import Show, notify, open_display
+from backchat.config.settings import Settings
+from backchat.threads import in_thread
+
+
+async def talk(
+    settings: Settings, input_file: Path | None, output_file: Path | None, *, typed: bool, as_json: bool
+) -> int:
+    route = Route(settings.audio, input_file, output_file, listen=not typed)
+    async with open_loader(settings, notify) as loader:
+        engines = await loader.engines(listen=not typed)
+        async with open_conversation(engines, route.open) as conversation, asyncio.TaskGroup() as tasks:
+            typist = _Typist(conversation)
+            if typed:
+                tasks.create_task(typist.type_lines())
+            if route.is_live or (typed and sys.stdin.isatty()):
+                print(f"Ready: {'type' if typed else 'say'} something. Ctrl-C ends.", file=sys.stderr)
+            try:
+                with open_display(conversation, as_json=as_json, live=not typed) as show:
+                    return await follow(conversation, show, typist.notice)
+            except asyncio.CancelledError:
+                if route.is_live:
+                    return 0  # Ctrl-C is the only way to end a live conversation
+                raise
+
+
+async def follow(conversation: Conversation, *watchers: Show) -> int:
+    """Pass every event on, and return the exit status: a script should know if a turn went unanswered."""
+    status = 0
+    async for event in conversation:
+        for watch in watchers:
+            watch(event)
+        if isinstance(event, events.Error):
+            status = 2 if event.code == "prompt_too_long" else 1
+    return status
+
+
+class _Typist:
+    """Gives the conversation a line of standard input after each reply."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._answered = asyncio.Event()
+
+    def notice(self, event: events.Event) -> None:
+        if isinstance(event, events.ReplyDone):
+            self._answered.set()
+
+    async def type_lines(self) -> None:
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+        while line := await in_thread(sys.stdin.readline):
+            if line.strip():
+                self._answered.clear()
+                self._conversation.say(line)
+                await self._answered.wait()
+        self._conversation.finish()

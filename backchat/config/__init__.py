@@ -1,0 +1,1 @@
+"""Typed settings, and the presets, files and variables that they come from."""

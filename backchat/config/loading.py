@@ -1,0 +1,118 @@
+"""Merge a preset, a TOML file, BACKCHAT_* variables and overrides. Later sources win."""
+
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from backchat.config.settings import Settings
+from backchat.errors import InputError, suggest
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+FIELDS: dict[str, FieldInfo] = {
+    f"{section}.{name}": field
+    for section, model in typing.get_type_hints(Settings).items()
+    if section in Settings.model_fields
+    for name, field in model.model_fields.items()
+}
+_PREFIX = "BACKCHAT_"
+_VARIABLES = {_PREFIX + key.replace(".", "_").upper(): key for key in FIELDS}
+
+
+@dataclass(frozen=True)
+class _Given:
+    value: Any
+    source: str
+
+
+def load_settings(
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    preset: str = "cpu",
+) -> Settings:
+    """Settings from `preset`, then the TOML file `config`, then the environment, then `overrides`.
+
+    Overrides have dotted keys, as in `{"llm.temperature": 0.2}`. A mistake raises `InputError`.
+    """
+    if preset not in PRESETS:
+        raise InputError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}.")
+    given = _from_file(PRESETS[preset])
+    if config is not None:
+        given |= _from_file(Path(config).expanduser())
+    given |= _from_environment()
+    given |= {key: _Given(value, "") for key, value in _flatten(overrides or {})}
+    return _validate(given)
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping) and prefix + name not in FIELDS:
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _from_file(path: Path) -> dict[str, _Given]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the settings file {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    return {key: _Given(_beside(path, key, value), f" in {path}") for key, value in _flatten(table)}
+
+
+def _beside(file: Path, key: str, value: Any) -> Any:
+    """Paths in a settings file are relative to that file, wherever the program is started."""
+    if not isinstance(value, str) or not value:
+        return value
+    path = file.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 - Path's raises on "~nobody"
+    is_model = key.endswith(".model") and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
+    return str(path) if is_model or key == "runtime.model_dir" else value
+
+
+def _from_environment() -> dict[str, _Given]:
+    given = {}
+    for variable, value in os.environ.items():
+        if not variable.startswith(_PREFIX):
+            continue
+        key = _VARIABLES.get(variable.replace("__", "_"))
+        if key is None:
+            raise InputError(f"the variable {variable} names no setting.{suggest(variable, _VARIABLES)}")
+        given[key] = _Given(value, f" in {variable}")
+    return given
+
+
+def _validate(given: dict[str, _Given]) -> Settings:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, item in given.items():
+        if key not in FIELDS:
+            raise InputError(f"unknown setting {key}{item.source}.{suggest(key, FIELDS)}")
+        section, name = key.split(".")
+        unset = item.value == "" and FIELDS[key].default is None
+        sections.setdefault(section, {})[name] = None if unset else item.value
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0], given)) from None
+
+
+def _explain(problem: ErrorDetails, given: dict[str, _Given]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ")
+    key = ".".join(map(str, problem["loc"][:2]))
+    if key not in given:
+        return reason
+    item = given[key]
+    shown = "" if key.endswith("api_key") else f" {item.value!r}"
+    choices = typing.get_args(FIELDS[key].annotation) if problem["type"] == "literal_error" else ()
+    return f"wrong value{shown} for {key}{item.source}: {reason}.{suggest(str(item.value).lower(), choices)}"

@@ -1,0 +1,134 @@
+"""Every setting, with its type, limits and default. docs/settings.md explains them."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import psutil
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    SecretStr,
+    model_validator,
+)
+
+
+def _split_names(value: Any) -> Any:
+    """Lets a list be typed as `a, b` or as `["a", "b"]` where only text can be given."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [name.strip() for name in value.split(",") if name.strip()]
+
+
+def _primary_language(tag: str) -> str:
+    return tag.lower().replace("_", "-").partition("-")[0]
+
+
+def _default_threads() -> int:
+    # These models are small: past four threads, keeping them in step costs what they add.
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else 4
+    return min(psutil.cpu_count(logical=False) or 2, allowed, 4)
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Seed = Annotated[int, Field(ge=0, lt=2**32 - 1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+    )
+
+
+class AgentSettings(Section):
+    instructions: str = "You are a friendly voice assistant. Answer in one or two short sentences."
+    first_clause_words: int = Field(default=4, ge=0)
+
+
+class AsrSettings(Section):
+    model: str | None = None
+    language: Annotated[str, AfterValidator(_primary_language)] = "en"
+    hints: Names = ()
+
+
+class TurnSettings(Section):
+    model: str | None = None
+    threshold: float = Field(default=0.5, gt=0, lt=1)
+    min_wait: float = Field(default=0.2, ge=0)
+    max_wait: float = Field(default=1.5, gt=0)
+    max_length: float = Field(default=60, ge=1, le=600)
+    interruptions: bool = True
+
+    @model_validator(mode="after")
+    def _waits_are_ordered(self) -> Self:
+        if self.min_wait > self.max_wait:
+            raise ValueError(f"turn.min_wait ({self.min_wait}) is above turn.max_wait ({self.max_wait})")
+        return self
+
+
+class Sampling(Section):
+    temperature: float = Field(default=0.6, ge=0)
+    top_p: float = Field(default=0.9, gt=0, le=1)
+    top_k: int = Field(default=40, ge=0, lt=2**31)
+    repetition_penalty: float = Field(default=1.05, gt=0)
+    seed: Seed | None = None
+
+
+class LlmSettings(Sampling):
+    model: str | None = None
+    url: HttpUrl | None = None
+    api_key: SecretStr | None = None
+    context: int = Field(default=2048, ge=64, le=2**20)
+    max_tokens: int = Field(default=160, ge=1)
+    slots: int = Field(default=2, ge=1, le=256)
+    precision: Literal["q8_0", "f16", "f32"] = "q8_0"
+
+    @model_validator(mode="after")
+    def _reply_fits(self) -> Self:
+        if self.max_tokens >= self.context:
+            raise ValueError(f"llm.max_tokens ({self.max_tokens}) must be below llm.context ({self.context})")
+        return self
+
+
+class TtsSettings(Section):
+    engine: Literal["piper"] = "piper"
+    model: str | None = None
+    voice: str | None = None
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+
+
+class AudioSettings(Section):
+    input: str | None = None
+    output: str | None = None
+    latency: float = Field(default=0.04, gt=0, le=2)
+    buffer: float = Field(default=4.0, ge=0.1, le=60)
+    echo_cancellation: bool = True
+
+
+class RuntimeSettings(Section):
+    threads: int = Field(default_factory=_default_threads, ge=1, le=256)
+    model_dir: Folder | None = None
+
+
+class Settings(Section):
+    """All settings, read-only. `load_settings` makes one."""
+
+    agent: AgentSettings = Field(default_factory=AgentSettings)
+    asr: AsrSettings = Field(default_factory=AsrSettings)
+    turn: TurnSettings = Field(default_factory=TurnSettings)
+    llm: LlmSettings = Field(default_factory=LlmSettings)
+    tts: TtsSettings = Field(default_factory=TtsSettings)
+    audio: AudioSettings = Field(default_factory=AudioSettings)
+    runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)

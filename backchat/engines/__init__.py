@@ -1,0 +1,1 @@
+"""One model each, with its fetching and converting."""

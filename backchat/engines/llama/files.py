@@ -1,0 +1,58 @@
+"""Finds the GGUF file for `llm.model`, converting a safetensors checkpoint if need be."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from backchat.config.settings import LlmSettings
+from backchat.engines.checkpoint import Checkpoint, choose_checkpoint
+from backchat.engines.store import Layout, ModelStore, name_of, with_shards
+from backchat.errors import InputError
+
+DEFAULT_REPO = "ggml-org/gemma-3-1b-it-GGUF"
+FALLBACK_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PREFERRED = ["q4_k_m", "q4_0", "q8_0", ""]
+_QUANTISED_REPO = re.compile(r"([\w.-]+/[\w.-]+):(\w+)")
+
+
+def _choose(quantisation: str | None, listing: Sequence[str]) -> list[str]:
+    """Publishers rename and withdraw files, so they are matched by quantisation and not by name."""
+    models = [name for name in listing if name.endswith(".gguf") and not re.search("mmproj|imatrix", name)]
+    for wanted in [quantisation.lower()] if quantisation else _PREFERRED:
+        for name in sorted(models, key=len):
+            if wanted in name.lower() and (parts := with_shards(name, listing)):
+                return parts
+    return [] if quantisation else choose_checkpoint(listing)
+
+
+def _layout(quantisation: str | None = None) -> Layout:
+    anything = "a .gguf file, or model.safetensors with config.json and tokenizer.json"
+    return Layout(
+        f"a {quantisation} .gguf file" if quantisation else anything, partial(_choose, quantisation)
+    )
+
+
+def fetch(store: ModelStore, settings: LlmSettings) -> Path:
+    if settings.model:
+        match = _QUANTISED_REPO.fullmatch(settings.model)
+        name, quantisation = match.groups() if match else (settings.model, None)
+        files = store.files("llm.model", name, _layout(quantisation))
+    else:
+        fallback = partial(store.files, "llm.model", FALLBACK_REPO, _layout())
+        consequence = f"the much weaker {FALLBACK_REPO} answers instead (llm.model names another)"
+        files = store.default_or(DEFAULT_REPO, _layout(), fallback, consequence)
+    if files[-1].suffix != ".safetensors":
+        return files[-1]
+    if len(files) == 1:
+        raise InputError(
+            f"llm.model: name the folder that holds {files[0]}, since its other files are needed too"
+        )
+
+    def convert(folder: Path) -> None:
+        from backchat.engines.llama.convert import write_gguf
+
+        write_gguf(Checkpoint(files), folder / "model.gguf", settings.precision)
+
+    return store.converted(f"{name_of(files[-1].parent)}-{settings.precision}", files, convert) / "model.gguf"

@@ -1,0 +1,190 @@
+"""A loaded GGUF model and a context on it. The calls that would abort the process are guarded here."""
+
+import ctypes
+import os
+import re
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from backchat.errors import BackchatError, InputError
+
+_ERROR_LEVEL = 4
+_errors: deque[str] = deque(maxlen=8)
+_offloads: deque[int] = deque(maxlen=1)
+
+
+def _keep_log_line(level: int, line: bytes, _: object) -> None:
+    if level == _ERROR_LEVEL:
+        _errors.append(line.decode(errors="replace").strip())
+    elif match := re.search(rb"offloaded (\d+)/\d+ layers", line):
+        _offloads.append(int(match[1]))
+
+
+_log_callback = llama_cpp.llama_log_callback(_keep_log_line)
+
+
+@cache
+def _start_backend() -> None:
+    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+
+
+def _first_error() -> str:
+    return _errors[0] if _errors else "llama.cpp gave no reason"
+
+
+def gpu_backend() -> str | None:
+    """The name of the GPU backend, if this build has one and it found a GPU."""
+    _start_backend()
+    if not llama_cpp.llama_supports_gpu_offload():
+        return None
+    names = re.findall(r"(\w+) : ", llama_cpp.llama_print_system_info().decode())
+    return next((name for name in names if name not in ("CPU", "BLAS")), "GPU")
+
+
+class Model:
+    """Weights and vocabulary. The vocabulary's methods are safe on any thread."""
+
+    def __init__(self, path: Path, *, gpu: bool = True, vocabulary_only: bool = False) -> None:
+        backend = gpu_backend() if gpu else None
+        _start_backend()
+        parameters = llama_cpp.llama_model_default_params()
+        parameters.n_gpu_layers = -1 if backend else 0
+        parameters.vocab_only = vocabulary_only
+        _errors.clear()
+        _offloads.clear()
+        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
+        vocabulary = llama_cpp.llama_model_get_vocab(handle) if handle else None
+        if not handle or not vocabulary:
+            raise InputError(f"cannot load {path} as a GGUF model: {_first_error()}")
+        self.path = path
+        self.handle = handle
+        self.backend = backend or "CPU"
+        self.gpu_layers = _offloads[0] if backend and _offloads else 0
+        self._vocabulary = vocabulary
+        self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
+        self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
+        self.bos: int = llama_cpp.llama_vocab_bos(vocabulary)
+        self.eos: int = llama_cpp.llama_vocab_eos(vocabulary)
+        self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocabulary)
+
+    def __str__(self) -> str:
+        name = ctypes.create_string_buffer(128)
+        llama_cpp.llama_model_meta_val_str(self.handle, b"general.name", name, len(name))
+        label = name.value.decode(errors="replace") or self.path.name
+        return f"{label} on llama.cpp ({self.backend}, {self.gpu_layers} layers offloaded)"
+
+    @property
+    def chat_template(self) -> str | None:
+        template = llama_cpp.llama_model_chat_template(self.handle, None)
+        return template.decode() if template else None
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        data = text.encode(errors="replace")
+        tokens = (llama_cpp.llama_token * (3 * len(data) + 3))()
+        count = llama_cpp.llama_tokenize(
+            self._vocabulary, data, len(data), tokens, len(tokens), False, special
+        )
+        return list(tokens[:count])
+
+    def piece(self, token: int) -> bytes:
+        if token < 0:
+            return b""
+        buffer = ctypes.create_string_buffer(512)
+        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, True)
+        return buffer.raw[: max(0, length)]
+
+    def is_markup(self, token: int) -> bool:
+        """Whether the token structures a prompt, as `<start_of_turn>` and `<think>` do."""
+        attributes = llama_cpp.llama_vocab_get_attr(self._vocabulary, token)
+        if attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
+            return re.fullmatch(rb"[<\[].+[>\]]", self.piece(token)) is not None
+        return bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
+
+    def ends_reply(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.handle)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Tokens that continue one sequence from `position`."""
+
+    sequence: int
+    position: int
+    tokens: Sequence[int]
+    wants_logits: bool
+
+
+class Context:
+    """The attention cache of `sequences` sequences, each up to `length` tokens. For one thread only."""
+
+    def __init__(self, model: Model, length: int, sequences: int, batch: int, threads: int) -> None:
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_ctx = -(-length // 256) * 256 * sequences
+        parameters.n_seq_max = sequences
+        parameters.n_batch = parameters.n_ubatch = batch
+        parameters.n_threads = parameters.n_threads_batch = threads
+        # Otherwise Gemma forgets what has left its sliding window, and a rollback silently loses context.
+        parameters.swa_full = True
+        _errors.clear()
+        handle = llama_cpp.llama_init_from_model(model.handle, parameters)
+        entries = llama_cpp.llama_batch_ext_init(handle) if handle else None
+        if not handle or not entries:
+            raise BackchatError(
+                f"no room for {sequences} x {length} tokens of {model.path}: {_first_error()}"
+            )
+        self.handle = handle
+        self.length = length
+        self.batch: int = llama_cpp.llama_n_batch(handle)
+        self._entries = entries
+        self._vocabulary_size = model.vocabulary_size
+        memory = llama_cpp.llama_get_memory(handle)
+        if not memory:
+            self.close()
+            raise InputError(f"{model.path} is not a model that generates text")
+        self._memory = memory
+
+    def decode(self, runs: Sequence[Run]) -> list[int]:
+        """One forward pass. Returns the batch row of each run's last token."""
+        llama_cpp.llama_batch_ext_clear(self._entries)
+        rows = []
+        for run in runs:
+            for position, token in enumerate(run.tokens, run.position):
+                row = llama_cpp.llama_batch_ext_add_token(self._entries, run.sequence, token)
+                if row < 0:
+                    raise BackchatError(f"llama.cpp refused token {token} (code {row})")
+                llama_cpp.llama_batch_ext_set_pos(
+                    self._entries, row, ctypes.byref(llama_cpp.llama_pos(position))
+                )
+            llama_cpp.llama_batch_ext_set_output_logits(self._entries, row, run.wants_logits)
+            rows.append(row)
+        _errors.clear()
+        if code := llama_cpp.llama_process(self.handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._entries):
+            raise BackchatError(f"llama.cpp failed to decode (code {code}): {_first_error()}")
+        return rows
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """A view, valid until the next `decode`."""
+        pointer = llama_cpp.llama_get_logits_ith(self.handle, row)
+        return np.ctypeslib.as_array(pointer, (self._vocabulary_size,))
+
+    def keep_first(self, sequence: int, count: int) -> int:
+        """Roll a sequence back. Returns the tokens kept: none, for a model that cannot roll back."""
+        if llama_cpp.llama_memory_seq_rm(self._memory, sequence, count, -1):
+            return count
+        llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_ext_free(self._entries)
+        llama_cpp.llama_free(self.handle)

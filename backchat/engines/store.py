@@ -1,0 +1,162 @@
+"""Finds a model's files on disk or on the Hugging Face hub, and keeps what is converted from them."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import platformdirs
+from filelock import FileLock
+from huggingface_hub import constants
+
+from backchat.errors import BackchatError, InputError, Notify, describe
+
+T = TypeVar("T")
+
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.onnx)(?<!\.safetensors)", re.ASCII)
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
+
+
+class HubError(BackchatError):
+    """The hub could not be reached, or a download broke off."""
+
+
+class HubRefusal(HubError, InputError):
+    """The hub has no such model, or will not hand it over."""
+
+
+class NotFetched(BackchatError):
+    """A store that may only look was asked for a model that it does not hold yet."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The files that make up one kind of model."""
+
+    wanted: str
+    choose: Callable[[Sequence[str]], Sequence[str]]
+    """Picks from a listing, or returns nothing if it holds no whole model. The weights come last:
+    they are downloaded last, so a download that was cut short never looks whole."""
+
+
+def with_shards(name: str, listing: Sequence[str]) -> list[str]:
+    """All parts of the file `name`, the first part last. Nothing, if any is missing."""
+    parts = [name]
+    if match := _SHARD.search(name):
+        parts = [_SHARD.sub(f"-{n:05}-of-{match[1]}.", name) for n in range(int(match[1]), 0, -1)]
+    return parts if set(parts) <= set(listing) else []
+
+
+def name_of(folder: Path) -> str:
+    """A model's name. In the hub's cache, its folder is named after a commit instead."""
+    folder = folder.absolute()
+    return folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+
+
+class ModelStore:
+    """In mode `pull` it asks again for what the hub once refused; in mode `look` it changes nothing."""
+
+    def __init__(
+        self, folder: Path | None, notify: Notify, mode: Literal["use", "pull", "look"] = "use"
+    ) -> None:
+        self.notify = notify
+        self._folder = folder or platformdirs.user_cache_path("backchat")
+        self._hub_cache = folder / "hub" if folder else Path(constants.HF_HUB_CACHE)
+        self._mode = mode
+
+    def files(self, setting: str, name: str, layout: Layout) -> list[Path]:
+        """The files of the model `name`, which is a file, a folder or a hub repo. Once held, no network."""
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on "~nobody"
+        if path.is_file():
+            return [path]
+        if path.is_dir():
+            if found := _choose_in(path, layout):
+                return found
+            raise InputError(f"{setting}: the folder {path} does not hold {layout.wanted}")
+        if not _REPO.fullmatch(name):
+            raise InputError(
+                f"{setting}: there is no file or folder {name}, nor is it a hub repo (owner/name)"
+            )
+        return self._cached(name, layout) or self._download(setting, name, layout)
+
+    def default_or(
+        self, repo: str, layout: Layout, instead: Callable[[], T], consequence: str
+    ) -> list[Path] | T:
+        """The files of a default model or, with a notice, the result of `instead` if they cannot be had."""
+        if found := self._cached(repo, layout):
+            return found
+        record = self._folder / "unavailable" / repo.replace("/", "--")
+        if self._mode == "pull" or not record.exists():
+            try:
+                return self._download("the default", repo, layout)
+            except HubError as error:
+                substitute = instead()
+                record.parent.mkdir(parents=True, exist_ok=True)
+                why = "the hub refused it" if isinstance(error, HubRefusal) else "the download failed"
+                record.write_text(why, encoding="utf-8")
+        else:
+            substitute = instead()
+        why = record.read_text(encoding="utf-8")
+        self.notify(f"{repo} is not available ({why}), so {consequence}. `backchat models pull` tries again.")
+        return substitute
+
+    def converted(self, label: str, sources: Sequence[Path], convert: Callable[[Path], None]) -> Path:
+        """The folder that `convert` fills from `sources`, made once and never seen half-made."""
+        identity = [(path.resolve().name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+        folder = (
+            self._folder / "converted" / f"{label}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+        )
+        if folder.exists():
+            return folder
+        if self._mode == "look":
+            raise NotFetched(f"{sources[-1]} is not converted yet")
+        unfinished = folder.with_name(f"{folder.name}.unfinished")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                shutil.rmtree(unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                try:
+                    convert(unfinished)
+                    unfinished.rename(folder)
+                except (BackchatError, OSError):
+                    raise
+                except Exception as error:
+                    raise InputError(f"cannot convert {sources[-1]}: {describe(error)}") from error
+                finally:
+                    shutil.rmtree(unfinished, ignore_errors=True)
+        return folder
+
+    def _cached(self, repo: str, layout: Layout) -> list[Path]:
+        snapshots = (self._hub_cache / f"models--{repo.replace('/', '--')}").glob("snapshots/*")
+        newest_first = sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
+        return next(filter(None, (_choose_in(snapshot, layout) for snapshot in newest_first)), [])
+
+    def _download(self, setting: str, repo: str, layout: Layout) -> list[Path]:
+        if self._mode == "look":
+            raise NotFetched(f"{repo} is not downloaded yet")
+        from huggingface_hub import hf_hub_download, list_repo_files
+
+        try:
+            names = layout.choose(list_repo_files(repo))
+            paths = [Path(hf_hub_download(repo, name, cache_dir=self._hub_cache)) for name in names]
+        except Exception as error:  # the hub's exceptions come from whichever HTTP library it uses
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404):
+                raise HubRefusal(
+                    f"{setting}: {repo} is not on this disk, and the hub refused it (HTTP {status}). "
+                    "Check the name; a gated model needs `hf auth login`."
+                ) from error
+            raise HubError(f"{setting}: cannot download {repo}: {describe(error)}") from error
+        if not paths:
+            raise HubRefusal(f"{setting}: the hub repo {repo} does not hold {layout.wanted}")
+        return paths
+
+
+def _choose_in(folder: Path, layout: Layout) -> list[Path]:
+    listing = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return [folder / name for name in layout.choose(listing)]

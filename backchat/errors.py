@@ -1,0 +1,37 @@
+"""Failures that backchat foresees. Each message names the cause and, where there is one, the remedy."""
+
+import difflib
+from collections.abc import Callable, Iterable
+
+Notify = Callable[[str], None]
+"""Tells the user of something that went wrong without stopping the program."""
+
+
+class BackchatError(Exception):
+    """A model, device or server could not do its job."""
+
+
+class InputError(BackchatError):
+    """A setting, argument or file that the user gave is wrong."""
+
+
+class PromptTooLong(InputError):
+    """The messages leave the LLM no room for a reply."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `wrong`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The exception that a task group, or several nested ones, wrapped."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def describe(error: BaseException) -> str:
+    cause = first_cause(error)
+    return str(cause) if isinstance(cause, BackchatError) else f"{type(cause).__name__}: {cause}"

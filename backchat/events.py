@@ -1,0 +1,142 @@
+"""Everything that a conversation tells the outside. Times are seconds on the input's timeline."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+__all__ = [
+    "Delay",
+    "Error",
+    "Event",
+    "Notice",
+    "ReplyDone",
+    "ReplyPaused",
+    "ReplyResumed",
+    "ReplyStarted",
+    "ReplyText",
+    "UserSpeaking",
+    "UserTurn",
+]
+
+
+@dataclass(frozen=True)
+class _Event:
+    type: ClassVar[str]
+    t: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The event as JSON values, with times rounded to the millisecond."""
+        return {"type": self.type} | asdict(self, dict_factory=_rounded)
+
+
+def _rounded(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: round(value, 3) if isinstance(value, float) else value for name, value in fields}
+
+
+@dataclass(frozen=True)
+class UserSpeaking(_Event):
+    """A voice was detected (true), or its turn closed or proved to be noise (false)."""
+
+    type: ClassVar[str] = "user.speaking"
+    player: str
+    speaking: bool
+
+
+@dataclass(frozen=True)
+class UserTurn(_Event):
+    """A finished turn, spoken or typed. A reply follows."""
+
+    type: ClassVar[str] = "user.turn"
+    player: str
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Seconds from the end of a turn to the first audio of its reply, and where they went."""
+
+    total: float
+    recogniser: float
+    llm: float
+    voice: float
+    waiting: float
+
+
+@dataclass(frozen=True)
+class _ReplyEvent(_Event):
+    reply: int
+
+
+@dataclass(frozen=True)
+class ReplyStarted(_ReplyEvent):
+    """The reply's first audio is going out."""
+
+    type: ClassVar[str] = "reply.started"
+    character: str
+    delay: Delay
+
+
+@dataclass(frozen=True)
+class ReplyText(_ReplyEvent):
+    """A clause for subtitles, which starts `at` seconds into the reply."""
+
+    type: ClassVar[str] = "reply.text"
+    text: str
+    at: float
+
+
+@dataclass(frozen=True)
+class ReplyPaused(_ReplyEvent):
+    """The agent fell silent because someone may be speaking."""
+
+    type: ClassVar[str] = "reply.paused"
+
+
+@dataclass(frozen=True)
+class ReplyResumed(_ReplyEvent):
+    """It was only noise or a murmur, and the reply goes on from `at` seconds."""
+
+    type: ClassVar[str] = "reply.resumed"
+    at: float
+
+
+@dataclass(frozen=True)
+class ReplyDone(_ReplyEvent):
+    """The last event of every reply, heard or not."""
+
+    type: ClassVar[str] = "reply.done"
+    text: str
+    heard: str
+    interrupted: bool
+    underruns: int
+
+
+@dataclass(frozen=True)
+class Notice(_Event):
+    """Something is amiss, and the conversation goes on."""
+
+    type: ClassVar[str] = "notice"
+    message: str
+
+
+@dataclass(frozen=True)
+class Error(_Event):
+    """A turn or a reply failed. The next one is tried as usual."""
+
+    type: ClassVar[str] = "error"
+    code: str
+    message: str
+
+
+Event = (
+    UserSpeaking
+    | UserTurn
+    | ReplyStarted
+    | ReplyText
+    | ReplyPaused
+    | ReplyResumed
+    | ReplyDone
+    | Notice
+    | Error
+)

@@ -1,0 +1,100 @@
+"""Model calls run on their own threads and, when cores are short, in order of deadline."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class Deadline:
+    """When a stream's next result is needed, on the event loop's clock. Its owner moves it along."""
+
+    at: float
+
+    @classmethod
+    def now(cls) -> "Deadline":
+        return cls(asyncio.get_running_loop().time())
+
+    def extend(self, seconds: float) -> None:
+        """`seconds` more of speech are in hand, so the next result is needed that much later."""
+        self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
+
+
+class Gate:
+    """Admits a limited number of model calls at a time, the one needed soonest first."""
+
+    def __init__(self, places: float = math.inf) -> None:
+        self._free = places
+        self._waiting: dict[threading.Event, Callable[[], float]] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def admit(self, deadline: Callable[[], float]) -> Iterator[None]:
+        """`deadline` is asked each time a place comes free, since more urgent work may have arrived."""
+        admitted = threading.Event()
+        with self._lock:
+            self._waiting[admitted] = deadline
+            self._hand_over()
+        admitted.wait()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._free += 1
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self._waiting and self._free >= 1:
+            soonest = min(self._waiting, key=lambda waiter: self._waiting[waiter]())
+            del self._waiting[soonest]
+            self._free -= 1
+            soonest.set()
+
+
+@dataclass(eq=False)
+class _Job:
+    work: Callable[[], Any]
+    deadline: Deadline
+    result: Future[Any]
+
+
+class Worker:
+    """The one thread that owns a model. Work that is cancelled before it starts never runs."""
+
+    def __init__(self, name: str, gate: Gate) -> None:
+        self._gate = gate
+        self._jobs: list[_Job] = []
+        self._pending = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._serve, name=f"backchat-{name}", daemon=True)
+        self._thread.start()
+
+    async def run(self, work: Callable[[], T], deadline: Deadline) -> T:
+        result: Future[T] = Future()
+        self._jobs.append(_Job(work, deadline, result))
+        self._pending.release()
+        return await asyncio.wrap_future(result)
+
+    def close(self) -> None:
+        self._pending.release()
+        self._thread.join()
+
+    def _most_urgent(self) -> _Job:
+        return min(self._jobs, key=lambda job: job.deadline.at)
+
+    def _serve(self) -> None:
+        while self._pending.acquire() and self._jobs:
+            with self._gate.admit(lambda: self._most_urgent().deadline.at):
+                job = self._most_urgent()
+                self._jobs.remove(job)
+                if job.result.set_running_or_notify_cancel():
+                    try:
+                        job.result.set_result(job.work())
+                    except Exception as error:
+                        job.result.set_exception(error)

@@ -1,0 +1,32 @@
+"""Blocking calls that the program must be able to walk away from."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def in_thread(call: Callable[[], T], discard: Callable[[T], object] | None = None) -> T:
+    """Like `asyncio.to_thread`, but a call that hangs keeps neither the caller nor the program from ending.
+
+    If the caller is cancelled, the result goes to `discard` whenever it comes.
+    """
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="backchat-call", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(result)
+    except asyncio.CancelledError:
+        if discard:
+            result.add_done_callback(lambda late: late.exception() or discard(late.result()))
+        raise
