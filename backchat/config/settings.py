@@ -1,6 +1,6 @@
 """Every setting, with its type, limits and default. docs/settings.md explains them."""
 
-import json
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +22,7 @@ def _split_names(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
-        return json.loads(value)
+        return tomllib.loads(f"names = {value}")["names"]
     return [name.strip() for name in value.split(",") if name.strip()]
 
 

@@ -24,6 +24,8 @@ from backchat.pipeline.speech import SPEECH_BOUND, Speech, Word, split_words, sp
 DEFAULT_REPO = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 
+# A steady gain: Piper's own normalising would make each clause a different loudness.
+GAIN = 2.0
 AUDIBLE = 0.01
 LEAD_IN = 0.015
 PAUSE_AFTER_SENTENCE = 0.25
@@ -95,6 +97,7 @@ class Piper:
             return Speech(Audio(silence(0), self._rate), clause)
         ids = self._voice.phonemes_to_ids(phonemes)
         samples, lengths = self._voice.phoneme_ids_to_audio(ids, self._synthesis, include_alignments=True)
+        samples = samples * (GAIN / max(1.0, GAIN * float(np.abs(samples).max()) / 0.98))
 
         pause = (
             PAUSE_AFTER_CUT if is_cut else PAUSE_AFTER_COMMA if text[-1] in ",;:—" else PAUSE_AFTER_SENTENCE

@@ -17,7 +17,7 @@ LONGEST_SECOND_CLAUSE = 110
 _CLOSERS = r"\"'”’»)」』）"
 # Each pattern ends at a cut, and looks ahead at the one character that has just arrived.
 _SENTENCE_END = regex.compile(
-    rf"(?r)(?:[.!?…؟][{_CLOSERS}]* (?=\S\Z)|[。！？।॥][{_CLOSERS}]*(?=[^{_CLOSERS}。！？]\Z))"
+    rf"(?r)(?:[.!?…؟][{_CLOSERS}]* (?=\S\Z)|[。！？।॥][{_CLOSERS}]* ?(?=[^{_CLOSERS}。！？]\Z))"
 )
 _PAUSE = regex.compile(rf"(?r)(?:[,;:،][{_CLOSERS}]* | [-–] |[—，；：、])(?=.)")
 _NOT_AN_END = regex.compile(

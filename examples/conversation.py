@@ -1,0 +1,17 @@
+"""Talk through the microphone, or with `python conversation.py question.wav reply.wav` through files."""
+
+import asyncio
+import sys
+
+import backchat
+
+
+async def main(question: str | None = None, reply: str | None = None) -> None:
+    settings = backchat.load_settings({"agent.instructions": "You are a tour guide. Answer briefly."})
+    async with backchat.Agent(settings) as agent, agent.talk(input=question, output=reply) as conversation:
+        async for event in conversation:
+            if isinstance(event, backchat.events.UserTurn | backchat.events.ReplyDone):
+                print(event.text)
+
+
+asyncio.run(main(*sys.argv[1:]))

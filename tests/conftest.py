@@ -1,0 +1,106 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+
+from backchat.audio_io.audio import LISTENING_RATE
+from backchat.config.settings import AsrSettings, LlmSettings, TtsSettings
+from backchat.engines import piper
+from backchat.engines.llama import files as llama_files
+from backchat.engines.store import ModelStore
+from backchat.engines.whisper import files as whisper_files
+from backchat.engines.whisper.recogniser import Whisper
+from backchat.pipeline.gate import Gate
+from tests import public_files
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("BACKCHAT_")]:
+    del os.environ[variable]
+
+SMOL = llama_files.FALLBACK_REPO
+RECORDINGS = Path("/usr/share/pocketsphinx/test/data")
+
+
+@pytest.fixture(scope="session")
+def store():
+    return ModelStore(None, print)
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(store):
+    return llama_files.fetch(store, LlmSettings(model=SMOL))
+
+
+@pytest.fixture(scope="session")
+def whisper(store):
+    engine = Whisper(whisper_files.fetch(store, AsrSettings()), "en", 2, Gate())
+    yield engine
+    engine.close()
+
+
+@pytest.fixture(scope="session")
+def speak(store):
+    """Text to 16 kHz speech in a voice other than the agent's, the same each time."""
+    folder = piper.fetch(store, TtsSettings(voice="en_US-john-medium"))
+
+    def speak(text):
+        onnxruntime.set_seed(1)
+        voice = piper.Piper(folder, 1.0, 2, Gate())
+        voice.close()
+        return voice.synthesise(text).audio.resampled(LISTENING_RATE).samples
+
+    return speak
+
+
+@pytest.fixture(scope="session")
+def question(speak, tmp_path_factory):
+    path = tmp_path_factory.mktemp("speech") / "question.wav"
+    soundfile.write(path, np.pad(speak("What is the capital of France?"), (8000, 0)), LISTENING_RATE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def recording():
+    """Real speech, from Debian's pocketsphinx-testdata (BSD-2, Carnegie Mellon University; LibriVox)."""
+    if not RECORDINGS.exists() and not os.environ.get("CI"):
+        pytest.skip("pocketsphinx-testdata is not installed")
+    return lambda ending: soundfile.read(next(RECORDINGS.glob(f"*/*{ending}.wav")), dtype="float32")[0]
+
+
+@pytest.fixture(scope="session")
+def real_models(smol_gguf, whisper, store):
+    """Overrides that make replies repeatable, whichever models the hub lets through."""
+    piper.fetch(store, TtsSettings())
+    return {"llm.model": SMOL, "llm.temperature": 0, "turn.model": str(public_files.smart_turn())}
+
+
+@pytest.fixture(scope="session")
+def environment(real_models):
+    settings = {f"BACKCHAT_{key.replace('.', '_').upper()}": str(value) for key, value in real_models.items()}
+    return os.environ | settings
+
+
+@pytest.fixture
+def backchat(environment, tmp_path):
+    """Runs the command line in an empty folder."""
+
+    def run(*arguments, stdin="", env=None, before="pass"):
+        program = f"{before}\nfrom backchat.__main__ import main\nmain()"
+        return subprocess.run(
+            [sys.executable, "-c", program, *map(str, arguments)],
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=tmp_path,
+            env=environment | (env or {}),
+        )
+
+    return run

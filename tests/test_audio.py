@@ -1,0 +1,100 @@
+"""Resampling, files and echo cancellation."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backchat import Audio, InputError
+from backchat.audio_io.audio import Resampler, rms
+from backchat.audio_io.echo import EchoFilter
+from backchat.audio_io.files import AudioWriter, FileMicrophone, VirtualLoudspeaker
+from backchat.audio_io.routing import Route
+from backchat.config.settings import AudioSettings
+from backchat.pipeline.line import play_line
+from backchat.pipeline.speech import Speech
+from tests.virtual_time import in_virtual_time
+
+RATES = st.sampled_from([8000, 16_000, 22_050, 44_100, 48_000])
+
+
+def tone(rate, seconds=1.0):
+    return np.float32(0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate + 1))
+
+
+@settings(max_examples=40)
+@given(RATES, RATES, st.lists(st.integers(0, 4000)))
+def test_resampling_in_pieces_equals_resampling_in_one_go(source, target, cuts):
+    resampler, whole = Resampler(target), tone(source, 0.5)
+    pieces = [resampler.convert(Audio(piece, source)) for piece in np.split(whole, sorted(cuts))]
+    expected = Audio(whole, source).resampled(target).samples
+    np.testing.assert_allclose(np.concatenate([*pieces, resampler.flush()]), expected, atol=1e-5)
+
+
+@in_virtual_time
+async def test_a_tone_delivered_late_is_played_without_clicks_or_loss():
+    async def pieces():
+        for index, piece in enumerate(np.split(tone(22_050), 50)):
+            await asyncio.sleep(0.6 if index == 25 else 0.01)
+            yield Speech(Audio(piece, 22_050))
+
+    played = []
+    await play_line(pieces(), VirtualLoudspeaker(played.append, 48_000), 4)
+    heard = np.concatenate(played)
+    assert np.count_nonzero(heard == 0) > 0.3 * 48_000
+    np.testing.assert_allclose(
+        heard[heard != 0], Audio(tone(22_050), 22_050).resampled(48_000).samples, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [
+        ("a.wav", 8000, 1, "ULAW"),
+        ("é b.WAV", 44_100, 2, "PCM_24"),
+        ("a.wav", 96_000, 6, "FLOAT"),
+        ("a.flac", 11_025, 2, None),
+        ("a.ogg", 48_000, 1, None),
+        ("a.mp3", 44_100, 2, None),
+    ],
+)
+@in_virtual_time
+async def test_any_file_is_heard_whole_in_mono_at_real_time_pace(tmp_path, name, rate, channels, subtype):
+    soundfile.write(tmp_path / name, np.tile(tone(rate, 2.5)[:, None], channels), rate, subtype)
+    heard = np.concatenate([audio.samples async for audio in FileMicrophone(tmp_path / name).listen()])
+    assert asyncio.get_running_loop().time() == pytest.approx(2.5)
+    assert rms(heard - tone(rate, 2.5)) < 0.02
+
+
+def test_bad_files_are_refused_before_anything_is_overwritten(tmp_path):
+    for name, content in [("notes.wav", b"not audio"), ("empty.wav", b""), ("bare.raw", bytes(100))]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(InputError, match=f"cannot read .*{name}"):
+            FileMicrophone(tmp_path / name)
+    for name, message in [("a.txt", "audio format"), ("a", "audio format"), ("no/a.wav", "no folder")]:
+        with pytest.raises(InputError, match=message):
+            AudioWriter(tmp_path / name)
+    soundfile.write(tmp_path / "q.wav", tone(8000), 8000)
+    with pytest.raises(InputError, match="would be overwritten"):
+        Route(AudioSettings(), tmp_path / "q.wav", tmp_path / "." / "q.wav", listen=True)
+    assert soundfile.info(tmp_path / "q.wav").duration == 1
+
+
+@pytest.mark.parametrize("head_start", [0, 0.6])
+def test_the_loudspeakers_echo_is_taken_out_and_a_talker_is_not(recording, whisper, head_start):
+    far = np.concatenate([np.zeros(5 * 16_000, np.float32), recording("0870"), recording("0920")])
+    near = np.roll(far, 1280) * 10 ** (-15 / 20)
+    talker = recording("0930")
+    near[-len(talker) :] += talker
+    echo, cleaned = EchoFilter(), []
+    echo.played(Audio(np.zeros(round(head_start * 16_000), np.float32), 16_000))
+    for at in range(0, len(far), 320):
+        echo.played(Audio(far[at : at + 320], 16_000))
+        cleaned.append(echo.clean(Audio(near[at : at + 320], 16_000)).samples)
+    cleaned = np.concatenate(cleaned)
+    assert "Dashwood" in whisper.read(near[80_000:200_000])
+    assert whisper.read(cleaned[80_000:200_000]) == ""
+    assert "might even have been" in whisper.read(cleaned[-len(talker) :])

@@ -1,0 +1,66 @@
+"""Starting and stopping through the public API, on real models."""
+
+import asyncio
+import gc
+import sys
+import threading
+
+import psutil
+import pytest
+
+import backchat
+from backchat import assembly
+
+
+def our_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("backchat-")}
+
+
+async def until_threads_are(expected):
+    async with asyncio.timeout(30):
+        while not our_threads() <= expected:
+            await asyncio.sleep(0.02)
+
+
+def test_the_public_api_is_what_it_says():
+    assert all(getattr(backchat, name) for name in backchat.__all__)
+    with pytest.raises(backchat.BackchatError, match="not loaded"):
+        backchat.Agent().talk()
+
+
+async def test_cancelling_while_a_model_loads_closes_it_and_those_before_it(real_models, monkeypatch):
+    loading, release, whisper = threading.Event(), threading.Event(), assembly.Whisper
+
+    def slow_whisper(*arguments):
+        loading.set()
+        release.wait()
+        return whisper(*arguments)
+
+    monkeypatch.setattr(assembly, "Whisper", slow_whisper)
+    before = our_threads()
+    starting = asyncio.create_task(backchat.Agent(backchat.load_settings(real_models)).__aenter__())
+    await asyncio.to_thread(loading.wait)
+    assert {"backchat-llama", "backchat-piper"} <= {thread.name for thread in our_threads() - before}
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    release.set()
+    await until_threads_are(before)
+
+
+async def test_fifty_conversations_ended_in_mid_reply_leave_nothing_behind(real_models, question, tmp_path):
+    process, before, usage = psutil.Process(), our_threads(), []
+    async with backchat.Agent(backchat.load_settings(real_models)) as agent:
+        for _ in range(50):
+            async with agent.talk(input=question, output=tmp_path / "out.wav") as conversation:
+                conversation.say("Tell me a story.")
+                async for event in conversation:
+                    if event.type == "reply.started":
+                        break
+            gc.collect()
+            files = process.num_handles() if sys.platform == "win32" else process.num_fds()
+            usage.append((len(asyncio.all_tasks()), process.num_threads(), files, process.memory_info().rss))
+    await until_threads_are(before)
+    assert all(last <= early for last, early in zip(usage[-1][:3], usage[9][:3], strict=True))
+    assert usage[-1][0] == 1
+    assert usage[-1][3] - usage[24][3] < 60e6

@@ -1,0 +1,177 @@
+"""Channels, the graph, the gate and playout."""
+
+import asyncio
+import dataclasses
+import itertools
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backchat import events
+from backchat.audio_io.audio import Audio
+from backchat.audio_io.devices import PlayQueue
+from backchat.audio_io.files import VirtualLoudspeaker
+from backchat.pipeline.channel import Bound, Channel
+from backchat.pipeline.gate import Deadline, Gate, Worker
+from backchat.pipeline.graph import open_graph
+from backchat.pipeline.playout import Playout
+from backchat.pipeline.speech import Speech
+from tests import fakes
+from tests.virtual_time import in_virtual_time
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 9)), st.integers(1, 20))
+@in_virtual_time
+async def test_a_channel_keeps_order_and_passes_its_bound_by_less_than_one_item(weights, limit):
+    channel, sent, received = Channel(Bound(limit, lambda weight: weight)), [], []
+
+    async def send():
+        for weight in weights:
+            await channel.send(weight)
+            sent.append(weight)
+            assert sum(sent) - sum(received) < limit + weight
+        channel.close()
+
+    sending = asyncio.create_task(send())
+    async for weight in channel:
+        received.append(weight)
+        await asyncio.sleep(1)
+    await sending
+    assert received == weights
+
+
+async def test_a_sender_that_cannot_wait_pushes_the_oldest_out():
+    channel = Channel(Bound(2))
+    for item in range(5):
+        channel.push(item)
+    channel.close()
+    assert [item async for item in channel] == [3, 4]
+
+
+@pytest.mark.parametrize("ending", ["stops early", "fails"])
+@in_virtual_time
+async def test_a_stage_that_ends_takes_the_stages_before_it_along(ending):
+    closed = []
+
+    async def endless():
+        try:
+            for number in itertools.count():
+                yield number
+        finally:
+            closed.append(True)
+
+    async def first_only(numbers):
+        yield await anext(numbers)
+        if ending == "fails":
+            raise ValueError
+
+    received, failed = [], False
+    try:
+        async with open_graph() as graph:
+            async for number in graph.source(endless()).through(first_only):
+                received.append(number)
+    except* ValueError:
+        failed = True
+    assert (closed, failed) == ([True], ending == "fails")
+    assert failed or received == [0]
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@in_virtual_time
+async def test_a_stalled_loudspeaker_stalls_the_llm_and_then_every_sample_plays_once():
+    def sentence(number):
+        return f"This is number {number}."
+
+    def endless(_):
+        return (f"{word} " for number in itertools.count() for word in sentence(number).split())
+
+    async with fakes.phone(endless) as call:
+        call.conversation.say("Count.")
+        await call.until(events.ReplyStarted)
+        queue = call.loudspeaker.queue
+        queue.take = lambda count: np.zeros(0, np.float32)
+        await asyncio.sleep(20)
+        written = call.llm.words_written
+        await asyncio.sleep(60)
+        # Each channel is full and its sender holds one more: three carry clauses, and two carry words.
+        in_output, at_output, in_channels, in_splitter = 16, 4, 3 * (1 + 1) * 4 + 2 * (8 + 1), 1
+        assert call.llm.words_written == written <= in_output + at_output + in_channels + in_splitter
+        assert queue.appended - queue.taken <= (4 + 4 * fakes.WORD_SECONDS) * fakes.RATE
+
+        del queue.take
+        await asyncio.sleep(60)
+    played = np.trim_zeros(np.concatenate(call.played))
+    expected = fakes.sound_of(" ".join(map(sentence, range(60))))
+    assert len(played) > 59 * fakes.RATE
+    assert np.array_equal(played, expected[: len(played)])
+
+
+@in_virtual_time
+async def test_running_dry_is_silence_that_is_counted_and_loses_nothing():
+    played, reports = [], []
+    playout = Playout(VirtualLoudspeaker(played.append, 1000), buffer_seconds=1)
+    running = asyncio.create_task(playout.run(reports.append))
+    ramp = np.linspace(0.1, 1, 900, dtype=np.float32)
+    playout.hold(1)
+    playout.play(1, 0)
+    for burst in np.split(ramp, 3):
+        await playout.write(1, Speech(Audio(burst, 1000)))
+        await asyncio.sleep(0.4)
+    playout.end(1)
+    await asyncio.sleep(0.1)
+    running.cancel()
+    await asyncio.wait([running])
+    heard = np.trim_zeros(np.concatenate(played))
+    assert np.array_equal(heard[heard != 0], ramp)
+    assert np.count_nonzero(heard == 0) == pytest.approx(200, abs=20)
+    assert (reports[-1].finished, reports[-1].underruns, reports[-1].seconds) == (True, 2, 0.9)
+
+
+def test_stopping_fades_out_and_counts_no_more_as_played():
+    queue = PlayQueue()
+    queue.append(np.ones(1000, np.float32))
+    queue.take(200)
+    queue.stop()
+    assert np.abs(np.diff(queue.take(200), prepend=1)).max() < 0.01
+    assert not queue.take(200).any()
+    assert queue.taken == 200
+
+
+@in_virtual_time
+async def test_users_plug_in_stages_for_text_and_speech():
+    async def pirate(clauses):
+        async for clause in clauses:
+            yield clause.replace("my", "me")
+
+    async def inverted(pieces):
+        async for piece in pieces:
+            yield dataclasses.replace(piece, audio=Audio(-piece.audio.samples, piece.audio.rate))
+
+    async with fakes.phone("Take my hat.", text_stages=[pirate], speech_stages=[inverted]) as call:
+        done = await call.ask("Well then?")
+    assert done.text == done.heard == fakes.words_in(-np.concatenate(call.played)) == "Take me hat."
+
+
+async def test_work_runs_one_at_a_time_by_deadline_and_cancelled_work_never_runs():
+    gate, order, release, busy = Gate(1), [], threading.Event(), threading.Event()
+    first, second, third = (Worker(name, gate) for name in "abc")
+    blocker = asyncio.create_task(first.run(lambda: (busy.set(), release.wait()), Deadline(0)))
+    await asyncio.to_thread(busy.wait)
+    jobs = {
+        deadline: asyncio.create_task(worker.run(lambda d=deadline: order.append(d), Deadline(deadline)))
+        for worker, deadline in [(second, 9), (third, 5), (second, 2), (third, 7)]
+    }
+    while len(gate._waiting) < 2 or len(second._jobs + third._jobs) < 4:
+        await asyncio.sleep(0.01)
+    jobs.pop(7).cancel()
+    await asyncio.sleep(0.01)
+    assert order == []
+    release.set()
+    await asyncio.gather(blocker, *jobs.values())
+    for worker in (first, second, third):
+        worker.close()
+    assert order[:2] == [2, 5] and order[2:] == [9]

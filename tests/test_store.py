@@ -1,0 +1,117 @@
+"""Fetching, falling back and converting, against a stand-in for the hub."""
+
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from backchat import BackchatError, InputError
+from backchat.config.settings import LlmSettings, TurnSettings
+from backchat.engines import smart_turn
+from backchat.engines.llama import files
+from backchat.engines.store import ModelStore, NotFetched
+
+
+class Hub:
+    def __init__(self, folder):
+        self.folder = folder
+        self.repos = {files.FALLBACK_REPO: ["small.gguf"]}
+        self.calls, self.notices, self.breaks_at = [], [], None
+
+    def store(self, mode="use"):
+        return ModelStore(self.folder, self.notices.append, mode)
+
+    def llm(self, model=None, mode="use"):
+        return files.fetch(self.store(mode), LlmSettings(model=model)).name
+
+    def list_repo_files(self, repo):
+        self.calls.append(repo)
+        if repo not in self.repos:
+            error = OSError("forbidden")
+            error.response = SimpleNamespace(status_code=403)
+            raise error
+        return self.repos[repo]
+
+    def hf_hub_download(self, repo, name, cache_dir):
+        if name == self.breaks_at:
+            raise ConnectionError("connection reset")
+        path = cache_dir / f"models--{repo.replace('/', '--')}" / "snapshots" / "abc" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+        return str(path)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    return hub
+
+
+def test_a_refused_default_is_replaced_with_a_notice_each_time_and_tried_again_on_pull(hub):
+    assert [hub.llm(), hub.llm()] == ["small.gguf"] * 2
+    assert hub.calls == [files.DEFAULT_REPO, files.FALLBACK_REPO]
+    assert len(hub.notices) == 2 and all("refused" in n and "models pull" in n for n in hub.notices)
+
+    hub.repos[files.DEFAULT_REPO] = ["g-f16.gguf", "mmproj-Q4_K_M.gguf", "g-Q4_K_M.gguf", "g-Q8_0.gguf"]
+    assert [hub.llm(), hub.llm(mode="pull"), hub.llm()] == ["small.gguf", "g-Q4_K_M.gguf", "g-Q4_K_M.gguf"]
+    assert len(hub.notices) == 3
+    assert hub.llm(f"{files.DEFAULT_REPO}:Q8_0") == "g-Q8_0.gguf"
+
+
+def test_a_model_that_the_user_named_is_never_replaced(hub):
+    with pytest.raises(InputError, match=r"llm\.model: ggml-org/.* refused"):
+        hub.llm(files.DEFAULT_REPO)
+    with pytest.raises(InputError, match=r"turn\.model"):
+        smart_turn.fetch(hub.store(), TurnSettings(model=smart_turn.DEFAULT_REPO))
+
+
+@pytest.mark.parametrize("name", ["models/mine.gguf", "./a/b", "/no/such/folder", "gemma", "~nobody/x"])
+def test_a_missing_file_is_not_looked_for_on_the_hub(hub, name):
+    with pytest.raises(InputError, match="there is no file or folder"):
+        hub.llm(name)
+    assert hub.calls == []
+
+
+def test_without_smart_turn_there_is_one_notice(hub):
+    assert smart_turn.fetch(hub.store(), TurnSettings()) is None
+    assert smart_turn.fetch(hub.store(), TurnSettings(model="off")) is None
+    assert len(hub.notices) == 1
+    hub.repos[smart_turn.DEFAULT_REPO] = [f"smart-turn-v3.{n}.onnx" for n in ("0", "1-cpu", "2-cpu", "2-gpu")]
+    assert smart_turn.fetch(hub.store("pull"), TurnSettings()).name == "smart-turn-v3.2-cpu.onnx"
+
+
+@pytest.mark.parametrize("part", [1, 2])
+def test_a_download_that_broke_off_is_finished_next_time(hub, part):
+    hub.repos["a/b"] = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+    hub.breaks_at = hub.repos["a/b"][part - 1]
+    with pytest.raises(BackchatError, match=r"cannot download a/b: .*connection reset"):
+        hub.llm("a/b")
+    with pytest.raises(NotFetched):
+        hub.llm("a/b", mode="look")
+    hub.breaks_at = None
+    assert hub.llm("a/b") == hub.llm("a/b", mode="look") == "m-00001-of-00002.gguf"
+
+
+def test_a_conversion_happens_once_is_never_seen_half_done_and_follows_its_source(hub, tmp_path):
+    source, runs = tmp_path / "weights", []
+    source.write_text("one")
+
+    def interrupted(folder):
+        (folder / "half").touch()
+        raise KeyboardInterrupt
+
+    def convert(folder):
+        runs.append(source.read_text())
+        (folder / "whole").touch()
+
+    with pytest.raises(KeyboardInterrupt):
+        hub.store().converted("m", [source], interrupted)
+    [lock] = (tmp_path / "converted").iterdir()
+    (lock.with_suffix(".unfinished") / "left by a kill").mkdir(parents=True)
+    for _ in range(2):
+        assert [path.name for path in hub.store().converted("m", [source], convert).iterdir()] == ["whole"]
+    source.write_text("another")
+    hub.store().converted("m", [source], convert)
+    assert runs == ["one", "another"]
