@@ -65,7 +65,7 @@ async def test_a_tone_delivered_late_is_played_without_clicks_or_loss():
 async def test_any_file_is_heard_whole_in_mono_at_real_time_pace(tmp_path, name, rate, channels, subtype):
     soundfile.write(tmp_path / name, np.tile(tone(rate, 2.5)[:, None], channels), rate, subtype)
     heard = np.concatenate([audio.samples async for audio in FileMicrophone(tmp_path / name).listen()])
-    assert asyncio.get_running_loop().time() == pytest.approx(2.5)
+    assert asyncio.get_running_loop().time() == pytest.approx(len(tone(rate, 2.5)) / rate)
     assert rms(heard - tone(rate, 2.5)) < 0.02
 
 

@@ -1,5 +1,6 @@
 from contextlib import closing
 
+import onnxruntime
 import pytest
 
 from backchat import InputError
@@ -11,6 +12,7 @@ from backchat.pipeline.gate import Gate
 
 @pytest.fixture(scope="module")
 def voice(store):
+    onnxruntime.set_seed(1)
     with closing(piper.Piper(piper.fetch(store, TtsSettings()), 1.0, 2, Gate())) as voice:
         yield voice
 

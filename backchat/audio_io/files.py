@@ -14,6 +14,12 @@ from backchat.errors import BackchatError, InputError
 FILE_RATE = 24_000
 
 
+class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """soundfile seeks after every read if it may, and each seek garbles a frame of an MP3."""
+        return False
+
+
 class FileMicrophone:
     """Any file that libsndfile reads, mixed down to mono."""
 
@@ -27,7 +33,6 @@ class FileMicrophone:
     async def listen(self) -> AsyncGenerator[Audio, None]:
         pacer = Pacer()
         with self._open() as file:
-            # A second at a time, because libsndfile's MP3 decoder stumbles over small reads.
             while len(second := file.read(file.samplerate, dtype="float32", always_2d=True)):
                 mono = np.nan_to_num(second).clip(-1, 1).mean(axis=1)
                 for block in np.array_split(mono, 125):
@@ -38,7 +43,7 @@ class FileMicrophone:
     @contextmanager
     def _open(self) -> Iterator[soundfile.SoundFile]:
         try:
-            with soundfile.SoundFile(self._path) as file:
+            with _ForwardOnly(self._path) as file:
                 yield file
         except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: a .raw file has no header
             reason = getattr(error, "error_string", "It has no header.")

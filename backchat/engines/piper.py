@@ -134,7 +134,8 @@ class Piper:
         """
         words = split_words(clause)
         counts = [len(self._phonemes(word)) + 1 for word in words]
-        starts = [index + 1 for index, phoneme in enumerate(phonemes) if phoneme == " "]
+        # The sound of a word is already under way during the space before it.
+        starts = [index for index, phoneme in enumerate(phonemes) if phoneme == " "]
         cuts = [0]
         for count, remaining in zip(counts[:-1], reversed(list(accumulate(reversed(counts)))), strict=False):
             guess = cuts[-1] + round((len(phonemes) - cuts[-1]) * count / remaining)

@@ -59,21 +59,29 @@ class RemoteLlm:
         await self._client.aclose()
 
     async def _stream(self, messages: Sequence[Message]) -> AsyncGenerator[str, None]:
+        begun = finished = False
+        request = self._client.stream("POST", "chat/completions", json=self._request(messages))
         with self._explaining_failures():
-            async with self._client.stream(
-                "POST", "chat/completions", json=self._request(messages)
-            ) as response:
+            async with request as response:
                 await self._check(response)
                 async for line in response.aiter_lines():
                     field, _, data = line.partition(":")
-                    if field != "data" or data.strip() == "[DONE]":
+                    if field != "data":
                         continue
+                    if data.strip() == "[DONE]":
+                        return
                     chunk = json.loads(data)
                     if "error" in chunk:
                         raise BackchatError(f"{self._where} failed in mid-reply: {chunk['error']}")
                     for choice in chunk["choices"]:
+                        begun, finished = True, finished or bool(choice.get("finish_reason"))
                         if text := choice["delta"].get("content"):
                             yield text
+        if not begun:
+            # This is all that llama_cpp.server says to a prompt that overflows its context.
+            raise PromptTooLong(f"{self._where} sent an empty answer: is llm.context above the server's?")
+        if not finished:
+            raise BackchatError(f"{self._where} broke off in mid-reply")
 
     def _request(self, messages: Sequence[Message]) -> dict[str, Any]:
         settings = self._settings

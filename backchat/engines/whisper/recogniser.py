@@ -113,7 +113,7 @@ class Whisper:
 
 def _is_speech(no_speech_probability: float, mean_log_probability: float) -> bool:
     """Given noise, Whisper makes up a word or two, but with little conviction."""
-    return no_speech_probability < 0.2 or mean_log_probability - no_speech_probability > -1.3
+    return mean_log_probability - 1.5 * no_speech_probability > -1.8
 
 
 def _pieces(samples: Samples) -> Iterator[Samples]:
