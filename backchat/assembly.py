@@ -123,5 +123,5 @@ async def open_loader(settings: Settings, notify: Notify) -> AsyncIterator[Loade
         finally:
             # A model in the middle of a long call is closed when that returns, without us.
             with suppress(TimeoutError):
-                closed = asyncio.gather(*(in_thread(engine.close) for engine in loader.loaded))
-                await asyncio.wait_for(closed, CLOSING_SECONDS)
+                async with asyncio.timeout(CLOSING_SECONDS):
+                    await asyncio.gather(*(in_thread(engine.close) for engine in loader.loaded))

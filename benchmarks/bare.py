@@ -29,9 +29,13 @@ class Bare:
         self._settings = settings
         self._mel = FeatureExtractor()
         self._turn = paths["turn"] and _session(paths["turn"], threads)
-        self._whisper = ctranslate2.models.Whisper(str(paths["asr"]), compute_type="int8", intra_threads=threads)
+        self._whisper = ctranslate2.models.Whisper(
+            str(paths["asr"]), compute_type="int8", intra_threads=threads
+        )
         self._tokenizer = Tokenizer.from_file(str(paths["asr"] / "tokenizer.json"))
-        self._llm = Llama(str(paths["llm"]), n_ctx=2048, n_threads=threads, n_threads_batch=threads, verbose=False)
+        self._llm = Llama(
+            str(paths["llm"]), n_ctx=2048, n_threads=threads, n_threads_batch=threads, verbose=False
+        )
         self._format = Jinja2ChatFormatter(self._llm.metadata["tokenizer.chat_template"], "", "")
         config = PiperConfig.from_dict(json.loads((paths["tts"] / "voice.json").read_text()))
         self._voice = PiperVoice(_session(paths["tts"] / "voice.onnx", threads), config)
@@ -51,7 +55,9 @@ class Bare:
             window = np.pad(clip[-8 * RATE :], (max(0, 8 * RATE - len(clip)), 0))
             inputs = {"input_features": self._mel((window - window.mean()) / window.std(), padding=0)[None]}
             timed("turn", lambda: self._turn.run(None, inputs))
-        mel = ctranslate2.StorageView.from_array(self._mel(np.pad(clip, (0, 10 * RATE - len(clip))), padding=0)[None])
+        mel = ctranslate2.StorageView.from_array(
+            self._mel(np.pad(clip, (0, 10 * RATE - len(clip))), padding=0)[None]
+        )
         task = [["<|startoftranscript|>", "<|notimestamps|>"]]
         [heard] = timed("asr", lambda: self._whisper.generate(mel, task, beam_size=1))
         text = self._tokenizer.decode(heard.sequences_ids[0]).strip()

@@ -67,14 +67,20 @@ async def converse(settings, script):
     async with open_loader(settings, print) as loader:
         engines = await loader.engines()
         voice = await loader.voice(TtsSettings(voice=CALLER_VOICE))
-        clips = list(plain_clips(script)) if script else [await render_line(voice, line, FILE_RATE) for line in LINES]
+        clips = (
+            list(plain_clips(script))
+            if script
+            else [await render_line(voice, line, FILE_RATE) for line in LINES]
+        )
         bare.turn(clips[0].resampled(16_000).samples, history)
         devices = nullcontext((caller, VirtualLoudspeaker(played.append)))
         async with open_conversation(engines, lambda _: devices) as conversation:
             for clip in clips:
                 await caller.call([(clip, False)])
                 seen = {}
-                while not isinstance(event := await anext(conversation), events.ReplyDone) or event.interrupted:
+                while (
+                    not isinstance(event := await anext(conversation), events.ReplyDone) or event.interrupted
+                ):
                     seen[type(event)] = event
                 end = audible(np.concatenate(caller.said))[-1] + HOP
                 gap = audible(np.concatenate(played)[end:])[0] / FILE_RATE
@@ -83,7 +89,9 @@ async def converse(settings, script):
                 said = seen[events.UserTurn].text
                 history += [{"role": "user", "content": said}, {"role": "assistant", "content": event.heard}]
                 waited = seen[events.ReplyStarted].delay.waiting
-                print(f"{gap * 1000:5.0f} ms ({waited * 1000:4.0f} waiting), bare {sum(calls.values()) * 1000:4.0f} ms  {said}")
+                print(
+                    f"{gap * 1000:5.0f} ms ({waited * 1000:4.0f} waiting), bare {sum(calls.values()) * 1000:4.0f} ms  {said}"
+                )
                 results.append((gap, calls))
     return clips, results
 
@@ -94,7 +102,14 @@ def costs(overrides, clips, folder):
     turns = [np.pad(clip.samples, (0, 3 * FILE_RATE)) for clip in clips]
     soundfile.write(folder / "in.wav", np.concatenate([room, *turns]), FILE_RATE)
     files = ["--input", folder / "in.wav", "--output", folder / "out.wav"]
-    command = [sys.executable, "-m", "backchat", "talk", *files, *(f"--set={k}={v}" for k, v in overrides.items())]
+    command = [
+        sys.executable,
+        "-m",
+        "backchat",
+        "talk",
+        *files,
+        *(f"--set={k}={v}" for k, v in overrides.items()),
+    ]
 
     began = time.perf_counter()
     program = psutil.Popen(command, stdout=subprocess.DEVNULL)
@@ -114,7 +129,9 @@ def costs(overrides, clips, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--script", type=Path, help="[[turn]] tables that each name a `clip`; default: made with Piper")
+    parser.add_argument(
+        "--script", type=Path, help="[[turn]] tables that each name a `clip`; default: made with Piper"
+    )
     parser.add_argument("--turn-model", default=public_files.smart_turn(), help="or `off`")
     arguments = parser.parse_args()
     overrides = {"llm.model": FALLBACK_REPO, "llm.temperature": 0, "turn.model": arguments.turn_model}
@@ -124,7 +141,9 @@ def main():
         start, idle, peak, ending = costs(overrides, clips, Path(folder))
     gap = median(gap for gap, _ in results)
     bare = median(sum(calls.values()) for _, calls in results)
-    stages = ", ".join(f"{name} {median(calls[name] for _, calls in results) * 1000:.0f}" for name in results[0][1])
+    stages = ", ".join(
+        f"{name} {median(calls[name] for _, calls in results) * 1000:.0f}" for name in results[0][1]
+    )
     print(f"\nbare library calls: {bare * 1000:.0f} ms ({stages}); gap / bare = {gap / bare:.2f}")
     rows = [
         ("median gap, ms", gap * 1000, 1.2 * bare * 1000 + 100),
@@ -134,7 +153,9 @@ def main():
         ("Ctrl-C, s", ending, 2),
     ]
     for name, measured, target in rows:
-        print(f"{name:<20}{measured:8.2f}   at most {target:7.2f}   {'ok' if measured <= target else 'MISSED'}")
+        print(
+            f"{name:<20}{measured:8.2f}   at most {target:7.2f}   {'ok' if measured <= target else 'MISSED'}"
+        )
     return any(measured > target for _, measured, target in rows)
 
 

@@ -83,18 +83,31 @@ def test_bad_files_are_refused_before_anything_is_overwritten(tmp_path):
     assert soundfile.info(tmp_path / "q.wav").duration == 1
 
 
+def filtered(echo, far, near):
+    cleaned = []
+    for at in range(0, len(far), 320):
+        echo.played(Audio(far[at : at + 320], 16_000))
+        cleaned.append(echo.clean(Audio(near[at : at + 320], 16_000)).samples)
+    return np.concatenate(cleaned)
+
+
 @pytest.mark.parametrize("head_start", [0, 0.6])
 def test_the_loudspeakers_echo_is_taken_out_and_a_talker_is_not(recording, whisper, head_start):
     far = np.concatenate([np.zeros(5 * 16_000, np.float32), recording("0870"), recording("0920")])
     near = np.roll(far, 1280) * 10 ** (-15 / 20)
     talker = recording("0930")
     near[-len(talker) :] += talker
-    echo, cleaned = EchoFilter(), []
+    echo = EchoFilter()
     echo.played(Audio(np.zeros(round(head_start * 16_000), np.float32), 16_000))
-    for at in range(0, len(far), 320):
-        echo.played(Audio(far[at : at + 320], 16_000))
-        cleaned.append(echo.clean(Audio(near[at : at + 320], 16_000)).samples)
-    cleaned = np.concatenate(cleaned)
+    cleaned = filtered(echo, far, near)
     assert "Dashwood" in whisper.read(near[80_000:200_000])
     assert whisper.read(cleaned[80_000:200_000]) == ""
     assert "might even have been" in whisper.read(cleaned[-len(talker) :])
+
+
+def test_with_headphones_an_interruption_passes_untouched(recording):
+    far = np.concatenate([np.zeros(16_000, np.float32), recording("0870")[:32_000]])
+    near = np.float32(np.random.default_rng(0).normal(0, 0.002, len(far)))
+    near[-3200:] += recording("0930")[8000:11_200]
+    echo = EchoFilter()
+    assert np.array_equal(filtered(echo, far, near)[-3200:], near[-3200:])

@@ -71,7 +71,10 @@ def test_typed_lines_are_answered_in_turn_and_shown_as_plain_text(backchat):
     lines = "\ufeffWhat is the capital of France?\r\n\r\n[bold]What is the capital of Italy?[/x]"
     result = backchat("talk", "--type", "--output", "out.flac", "--set", "llm.max_tokens=10", stdin=lines)
     you, agent, delay, you_again, agent_again, _ = result.stdout.splitlines()
-    assert (you, you_again) == ("you:   What is the capital of France?", "you:   [bold]What is the capital of Italy?[/x]")
+    assert (you, you_again) == (
+        "you:   What is the capital of France?",
+        "you:   [bold]What is the capital of Italy?[/x]",
+    )
     assert "Paris" in agent and "Rome" in agent_again and "llm" in delay and "\x1b" not in result.stdout
 
 

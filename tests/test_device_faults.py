@@ -140,3 +140,12 @@ async def test_a_microphone_that_is_not_read_drops_its_oldest_audio_and_says_so(
         assert len(microphone._captured) == sound_card.BACKLOG_BLOCKS
         await anext(stream)
     assert "oldest audio was dropped" in notices[0]
+
+
+async def test_blocks_that_come_late_get_no_silence_between_them(driver):
+    driver.signal = 0.1
+    microphone = CardMicrophone(find_device("input", None), 0.04, print)
+    async with aclosing(microphone.listen()) as stream:
+        await anext(stream)
+        microphone._captured.appendleft((time.monotonic() + 5, np.full((882, 2), 0.1, np.float32)))
+        assert (await anext(stream)).samples.all()

@@ -140,9 +140,9 @@ async def test_a_users_text_never_becomes_control_tokens(load):
 
 
 async def test_a_prompt_that_does_not_fit_is_refused_with_both_numbers(load):
-    with load(context=256, max_tokens=56) as llm:
-        with pytest.raises(PromptTooLong, match=r"needs 3\d\d tokens, but only 200"):
-            await answer(llm, "word " * 300)
+    refusal = pytest.raises(PromptTooLong, match=r"needs 3\d\d tokens, but only 200")
+    with load(context=256, max_tokens=56) as llm, refusal:
+        await answer(llm, "word " * 300)
 
 
 async def test_a_failed_step_fails_its_stream_and_the_engine_goes_on(load):

@@ -17,12 +17,9 @@ import pytest
 from backchat.cli.doctor import word_errors
 from tests.virtual_card import virtual_card
 
-pytestmark = [
-    pytest.mark.skipif(
-        not shutil.which("pulseaudio") and not os.environ.get("CI"), reason="needs PulseAudio"
-    ),
-    pytest.mark.timeout(120, func_only=True),
-]
+pytestmark = pytest.mark.skipif(
+    not shutil.which("pulseaudio") and not os.environ.get("CI"), reason="needs PulseAudio"
+)
 LONG_QUESTION = "Can you tell me a long story about a dragon?"
 
 

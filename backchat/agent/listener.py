@@ -10,7 +10,7 @@ import numpy as np
 from backchat.agent.commands import JudgeEnding, Transcribe
 from backchat.agent.inbox import EndingJudged, FrameHeard, InputEnded, Transcribed, Trouble
 from backchat.agent.reply import Post
-from backchat.agent.turns import FRAME_SECONDS
+from backchat.agent.turns import FRAME_SECONDS, PAUSE_FRAMES
 from backchat.audio_io.audio import LISTENING_RATE, Framer, Resampler, Samples, rms, silence
 from backchat.audio_io.devices import Microphone, endless_silence
 from backchat.errors import describe
@@ -19,8 +19,6 @@ from backchat.pipeline.interfaces import VAD_FRAME, Recogniser, TurnModel, Voice
 
 # Kept beyond the longest turn, for a recogniser that is running late.
 SPARE_SECONDS = 30
-# The turn model was trained on clips that end in a short silence.
-JUDGED_SILENCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class Listener:
         probability = None
         try:
             if self._ears.turn_model:
-                samples = self._between(request.start, request.until + JUDGED_SILENCE)
+                samples = self._between(request.start, request.until + PAUSE_FRAMES * FRAME_SECONDS)
                 probability = await self._ears.turn_model.finished(samples, Deadline.now())
         except Exception as error:
             self._post(Trouble(f"the turn model failed ({describe(error)}); check turn.model"))

@@ -9,6 +9,9 @@ import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, silence
 
+BLOCKS_PER_SECOND = 50
+"""How often a device, real or not, gives or takes audio. More often costs CPU, and less often delay."""
+BLOCK_SECONDS = 1 / BLOCKS_PER_SECOND
 FADE_SAMPLES = 128
 
 
@@ -88,7 +91,7 @@ class Pacer:
 
 async def endless_silence(rate: int) -> AsyncIterator[Audio]:
     pacer = Pacer()
-    block = Audio(silence(rate // 125), rate)
+    block = Audio(silence(rate // BLOCKS_PER_SECOND), rate)
     while True:
         await pacer.let_pass(block.seconds)
         yield block

@@ -1,12 +1,18 @@
 """Keeps the agent from hearing itself through open loudspeakers."""
 
+from collections import deque
+
 import numpy as np
 from pywebrtc_audio import EchoCanceller
 
-from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, silence
+from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
 
 FRAME = LISTENING_RATE // 100
 MOST_WAITING_FRAMES = 10
+LONGEST_ECHO_FRAMES = 200
+LEVEL_FRAMES = 100
+SOUNDING = 0.01
+FAINTEST_ECHO = 0.0001
 DRIFT_WINDOW_FRAMES = 200
 DRIFT_MARGIN_FRAMES = 2
 
@@ -23,6 +29,9 @@ class EchoFilter:
         self._played = _Frames()
         self._heard = _Frames()
         self._backlogs: list[int] = []
+        self._silent_frames = LONGEST_ECHO_FRAMES
+        self._levels_in_silence: deque[float] = deque(maxlen=LEVEL_FRAMES)
+        self._levels_in_sound: deque[float] = deque(maxlen=LEVEL_FRAMES)
 
     def played(self, audio: Audio) -> None:
         self._played.extend(audio)
@@ -32,9 +41,27 @@ class EchoFilter:
         near, far = self._heard.frames, self._played.frames
         cleaned = [silence(0)]
         while near and (far or len(near) > MOST_WAITING_FRAMES):
-            cleaned.append(self._canceller.process(near.pop(0), far.pop(0) if far else silence(FRAME)))
+            cleaned.append(self._cancel(near.pop(0), far.pop(0) if far else silence(FRAME)))
             self._follow_drift()
         return Audio(np.concatenate(cleaned), LISTENING_RATE)
+
+    def _cancel(self, near: Samples, far: Samples) -> Samples:
+        self._silent_frames = 0 if far.any() else self._silent_frames + 1
+        if self._silent_frames > LONGEST_ECHO_FRAMES:
+            # The last echo has died away, so the canceller rests.
+            self._levels_in_silence.append(rms(near))
+            return near
+        if rms(far) > SOUNDING:
+            self._levels_in_sound.append(rms(near))
+        cleaned = self._canceller.process(near, far)
+        return cleaned if self._may_have_echo() else near
+
+    def _may_have_echo(self) -> bool:
+        """False with headphones, where the canceller would only swallow the first word of an interruption."""
+        if len(self._levels_in_sound) < LEVEL_FRAMES // 2:
+            return True
+        room = _quantile(self._levels_in_silence, 0.2)
+        return _quantile(self._levels_in_sound, 0.75) > max(FAINTEST_ECHO, 1.25 * room)
 
     def _follow_drift(self) -> None:
         """Drop played frames that never run out: the two devices' clocks have parted."""
@@ -42,6 +69,10 @@ class EchoFilter:
         if len(self._backlogs) == DRIFT_WINDOW_FRAMES:
             del self._played.frames[: max(0, min(self._backlogs) - DRIFT_MARGIN_FRAMES)]
             self._backlogs.clear()
+
+
+def _quantile(levels: deque[float], share: float) -> float:
+    return sorted(levels)[int(len(levels) * share)] if levels else 0.0
 
 
 class _Frames:

@@ -1,5 +1,6 @@
 """Audio files that stand in for the microphone and the loudspeaker, at real-time pace."""
 
+import math
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import soundfile
 
 from backchat.audio_io.audio import Audio, Samples
-from backchat.audio_io.devices import Pacer, PlayQueue
+from backchat.audio_io.devices import BLOCKS_PER_SECOND, Pacer, PlayQueue
 from backchat.errors import BackchatError, InputError
 
 FILE_RATE = 24_000
@@ -35,7 +36,7 @@ class FileMicrophone:
         with self._open() as file:
             while len(second := file.read(file.samplerate, dtype="float32", always_2d=True)):
                 mono = np.nan_to_num(second).clip(-1, 1).mean(axis=1)
-                for block in np.array_split(mono, 125):
+                for block in np.array_split(mono, math.ceil(len(mono) / file.samplerate * BLOCKS_PER_SECOND)):
                     audio = Audio(block, file.samplerate)
                     await pacer.let_pass(audio.seconds)
                     yield audio
@@ -82,7 +83,7 @@ class VirtualLoudspeaker:
 
     async def run(self) -> None:
         pacer = Pacer()
-        count = self.rate // 100
+        count = self.rate // BLOCKS_PER_SECOND
         while True:
             block = self.queue.take(count)
             if self._hear:

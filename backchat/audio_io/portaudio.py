@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from backchat.audio_io.devices import BLOCK_SECONDS
 from backchat.errors import BackchatError, InputError
 from backchat.threads import in_thread
 
 Direction = Literal["input", "output"]
 
-BLOCK_SECONDS = 0.02
 DRIVER_TIMEOUT = 3.0
 
 
@@ -83,7 +83,8 @@ class Stream:
 
     async def open(self) -> None:
         try:
-            self._stream = await asyncio.wait_for(in_thread(self._open, discard=_shut), DRIVER_TIMEOUT)
+            async with asyncio.timeout(DRIVER_TIMEOUT):
+                self._stream = await in_thread(self._open, discard=_shut)
         except TimeoutError:
             raise BackchatError(f"{self._device} does not answer. {self._device.remedy}") from None
 
@@ -91,7 +92,8 @@ class Stream:
         stream, self._stream = self._stream, None
         if stream is not None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(lambda: _shut(stream)), self._latency + 0.5)
+                async with asyncio.timeout(self._latency + 0.5):
+                    await in_thread(lambda: _shut(stream))
 
     def _open(self) -> Any:
         sounddevice, device = _sounddevice(), self._device

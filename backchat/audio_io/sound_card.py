@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, silence
-from backchat.audio_io.devices import PlayQueue
+from backchat.audio_io.devices import BLOCK_SECONDS, PlayQueue
 from backchat.audio_io.echo import EchoFilter
-from backchat.audio_io.portaudio import BLOCK_SECONDS, Device, Stream
+from backchat.audio_io.portaudio import Device, Stream
 from backchat.errors import BackchatError, Notify
 
 BACKLOG_BLOCKS = round(5 / BLOCK_SECONDS)
@@ -29,6 +29,7 @@ class _Watched:
         self._stream = Stream(device, latency, self._on_block)
         self._patience = WATCH_SECONDS + latency
         self._blocks = 0
+        self._broken_off = True
 
     def _exchange(self, block: Samples) -> None:
         raise NotImplementedError
@@ -59,6 +60,7 @@ class _Watched:
             else:
                 self._notify(f"{self._device} has stopped; opening it again")
                 await self._stream.close()
+                self._broken_off = True
                 await self._stream.open()
                 reopened = True
             if self.dropouts >= dropouts_worth_a_notice:
@@ -90,6 +92,7 @@ class CardMicrophone(_Watched):
         self._captured: deque[tuple[float, Samples]] = deque(maxlen=BACKLOG_BLOCKS)
         self._arrived = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+        self._heard_until = 0.0
         self._seconds_of_zeros: float | None = 0.0
 
     def _exchange(self, block: Samples) -> None:
@@ -97,7 +100,7 @@ class CardMicrophone(_Watched):
         self._loop.call_soon_threadsafe(self._arrived.set)
 
     async def listen(self) -> AsyncGenerator[Audio, None]:
-        heard_until = self._loop.time()
+        self._heard_until = self._loop.time()
         stream = asyncio.create_task(self.run())
         stream.add_done_callback(lambda _: self._arrived.set())
         try:
@@ -105,28 +108,28 @@ class CardMicrophone(_Watched):
                 await self._arrived.wait()
                 self._arrived.clear()
                 while self._captured:
-                    if len(self._captured) == BACKLOG_BLOCKS:
-                        self._drop_backlog()
-                    captured_at, block = self._captured.popleft()
-                    audio = Audio(block.mean(axis=1), self.rate)
-                    self._explain_zeros(audio)
-                    heard_until += audio.seconds
-                    # Audio that was lost, or never captured, becomes silence so that the timeline holds.
-                    if (gap := captured_at - heard_until) > 0.25:
-                        heard_until = captured_at
-                        audio = Audio(
-                            np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate
-                        )
-                    yield self._without_echo(audio)
+                    yield self._without_echo(self._next_audio())
             stream.result()
         finally:
             stream.cancel()
             await asyncio.wait([stream])
 
-    def _drop_backlog(self) -> None:
-        for _ in range(BACKLOG_BLOCKS // 2):
-            self._captured.popleft()
-        self._notify("the machine cannot keep up with the microphone, so its oldest audio was dropped")
+    def _next_audio(self) -> Audio:
+        if len(self._captured) == BACKLOG_BLOCKS:
+            for _ in range(BACKLOG_BLOCKS // 2):
+                self._captured.popleft()
+            self._broken_off = True
+            self._notify("the machine cannot keep up with the microphone, so its oldest audio was dropped")
+        captured_at, block = self._captured.popleft()
+        audio = Audio(block.mean(axis=1), self.rate)
+        self._explain_zeros(audio)
+        if self._broken_off:
+            # What was lost becomes silence, so that the timeline holds. A block that is merely late is no gap.
+            self._broken_off = False
+            gap = max(0.0, captured_at - audio.seconds - self._heard_until)
+            audio = Audio(np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate)
+        self._heard_until += audio.seconds
+        return audio
 
     def _explain_zeros(self, audio: Audio) -> None:
         if self._seconds_of_zeros is None or audio.samples.any():

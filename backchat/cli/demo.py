@@ -12,7 +12,7 @@ from backchat import events
 from backchat.api.conversation import open_conversation
 from backchat.assembly import open_loader
 from backchat.audio_io.audio import Audio, Samples
-from backchat.audio_io.devices import Pacer, PlayQueue
+from backchat.audio_io.devices import BLOCKS_PER_SECOND, Pacer, PlayQueue
 from backchat.audio_io.files import FILE_RATE, AudioWriter, VirtualLoudspeaker
 from backchat.cli.display import notify, open_display
 from backchat.cli.talk import follow
@@ -44,7 +44,7 @@ class Caller:
     async def listen(self) -> AsyncGenerator[Audio, None]:
         pacer = Pacer()
         while True:
-            audio = Audio(self._mouth.take(FILE_RATE // 125), FILE_RATE)
+            audio = Audio(self._mouth.take(FILE_RATE // BLOCKS_PER_SECOND), FILE_RATE)
             await pacer.let_pass(audio.seconds)
             self.said.append(audio.samples)
             yield audio
@@ -60,7 +60,8 @@ class Caller:
         for index, (audio, interrupts) in enumerate(lines):
             if index:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for((self._started if interrupts else self._done).wait(), PATIENCE)
+                    async with asyncio.timeout(PATIENCE):
+                        await (self._started if interrupts else self._done).wait()
             await asyncio.sleep(INTERRUPT_AFTER if interrupts else PAUSE)
             self._mouth.append(audio.samples)
             await asyncio.sleep(audio.seconds)
