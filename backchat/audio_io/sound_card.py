@@ -124,7 +124,7 @@ class CardMicrophone(_Watched):
         audio = Audio(block.mean(axis=1), self.rate)
         self._explain_zeros(audio)
         if self._broken_off:
-            # What was lost becomes silence, so that the timeline holds. A block that is merely late is no gap.
+            # What was lost becomes silence, so that the timeline holds. A late block is no gap.
             self._broken_off = False
             gap = max(0.0, captured_at - audio.seconds - self._heard_until)
             audio = Audio(np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate)
