@@ -1,9 +1,25 @@
-# Each target sets up .venv first. Pass options as in: make talk ARGS="--type"
+# Each target sets up .venv first. For example: make talk BACKEND=cuda ARGS="--preset gpu"
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/python -m pip install --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+LLAMA := $(shell sed -n 's/.*"\(llama-cpp-python==[0-9.]*\)".*/\1/p' pyproject.toml)
+EXTRAS := orpheus,moshi
 
-.PHONY: talk demo test lint bench-delay portaudio test-packages
+# Without BACKEND, whichever was installed last is kept.
+BACKEND ?= $(or $(patsubst .venv/backend-%,%,$(wildcard .venv/backend-*)),cpu)
+FLAG_cpu := -DLLAVA_BUILD=OFF
+FLAG_cuda := $(FLAG_cpu) -DGGML_CUDA=on
+FLAG_rocm := $(FLAG_cpu) -DGGML_HIP=on
+FLAG_metal := $(FLAG_cpu) -DGGML_METAL=on
+FLAG_vulkan := $(FLAG_cpu) -DGGML_VULKAN=on
+# PyPI's torch is for CUDA on Linux and for Metal on macOS. There is none for Vulkan, so SNAC gets the CPU.
+TORCH_rocm := --index-url https://download.pytorch.org/whl/rocm6.4
+TORCH_vulkan := --index-url https://download.pytorch.org/whl/cpu
+ifndef FLAG_$(BACKEND)
+$(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
+endif
+
+.PHONY: talk demo test lint bench-delay bench-orpheus bench-gpu portaudio test-packages
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
@@ -11,7 +27,7 @@ talk: portaudio .venv/installed
 demo: .venv/installed
 	@$(BIN)/backchat demo $(ARGS)
 
-test: test-packages .venv/installed-dev
+test: test-packages .venv/installed-torch
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/installed-dev
@@ -25,6 +41,9 @@ lint: .venv/installed-dev
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)
 
+bench-orpheus bench-gpu: bench-%: .venv/installed-torch
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
 portaudio:
 	@scripts/system-packages libportaudio2
 
@@ -32,16 +51,30 @@ test-packages:
 	@scripts/system-packages libportaudio2 libasound2-plugins pulseaudio pulseaudio-utils pocketsphinx-testdata
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "backchat needs Python 3.11 or later: pass PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "backchat needs Python 3.11 or later: pass PYTHON=python3.11")'
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv
 	@command -v c++ >/dev/null || scripts/system-packages build-essential
 	@$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	@echo "Installing. The first time, llama.cpp compiles for several minutes; docs/install.md has prebuilt wheels." >&2
-	@$(PIP) --editable . >&2
+# pip's cache cannot tell one build of llama.cpp from another, so only the CPU's may use it.
+.venv/backend-%: | $(BIN)/pip
+	@echo "Installing llama.cpp for $*. Compiling takes some minutes; docs/install.md has prebuilt wheels." >&2
+	@CMAKE_ARGS="$(FLAG_$*) $$CMAKE_ARGS" $(PIP) --force-reinstall --no-deps $(if $(filter-out cpu,$*),--no-cache-dir) $(LLAMA) >&2
+	@$(if $(filter-out cpu,$*),$(BIN)/python -m pip uninstall --yes torch >&2 && $(PIP) 'torch<2.10' $(TORCH_$*) >&2)
+	@rm -f .venv/backend-*
+	@touch $@
+
+.venv/installed: pyproject.toml .venv/backend-$(BACKEND)
+	@$(PIP) --editable '.$(if $(filter-out cpu,$(BACKEND)),[$(EXTRAS)])' >&2
 	@touch $@
 
 .venv/installed-dev: .venv/installed
 	@$(PIP) --editable '.[dev]' >&2
+	@touch $@
+
+# moshi's own pins would swap the torch that is here for several gigabytes of another.
+.venv/installed-torch: .venv/installed-dev
+	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0 >&2
+	@$(PIP) snac sentencepiece >&2
+	@$(PIP) --no-deps moshi==0.2.13 'bitsandbytes<0.50' >&2
 	@touch $@

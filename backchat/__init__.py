@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from backchat import events
     from backchat.api.agent import Agent
     from backchat.api.conversation import Conversation
+    from backchat.api.orpheus import Orpheus
     from backchat.audio_io.audio import Audio
     from backchat.config.loading import load_settings
     from backchat.config.settings import Settings
@@ -19,6 +20,7 @@ __all__ = [
     "BackchatError",
     "Conversation",
     "InputError",
+    "Orpheus",
     "Settings",
     "Speech",
     "events",
@@ -32,6 +34,7 @@ _HOMES = {
     "BackchatError": "errors",
     "Conversation": "api.conversation",
     "InputError": "errors",
+    "Orpheus": "api.orpheus",
     "Settings": "config.settings",
     "Speech": "pipeline.speech",
     "load_settings": "config.loading",

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 __all__ = [
     "Delay",
+    "DuplexReset",
     "Error",
     "Event",
     "Notice",
@@ -70,11 +71,11 @@ class _ReplyEvent(_Event):
 
 @dataclass(frozen=True)
 class ReplyStarted(_ReplyEvent):
-    """The reply's first audio is going out."""
+    """The reply's first audio is going out. One that Moshi began by itself has no `delay`."""
 
     type: ClassVar[str] = "reply.started"
     character: str
-    delay: Delay
+    delay: Delay | None
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,16 @@ class ReplyDone(_ReplyEvent):
 
 
 @dataclass(frozen=True)
+class DuplexReset(_Event):
+    """Moshi starts afresh after `steps` frames. `reason` is `silence`, `limit` or `requested`."""
+
+    type: ClassVar[str] = "duplex.reset"
+    character: str
+    reason: str
+    steps: int
+
+
+@dataclass(frozen=True)
 class Notice(_Event):
     """Something is amiss, and the conversation goes on."""
 
@@ -137,6 +148,7 @@ Event = (
     | ReplyPaused
     | ReplyResumed
     | ReplyDone
+    | DuplexReset
     | Notice
     | Error
 )

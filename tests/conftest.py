@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -104,3 +105,20 @@ def backchat(environment, tmp_path):
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Overrides that name a tiny Orpheus, SNAC and Moshi."""
+    from tests import tiny_models
+
+    # Kept between runs, so that the model cache holds one converted copy and not one for each run.
+    folder = public_files.FOLDER / f"tiny-{zlib.crc32(Path(tiny_models.__file__).read_bytes())}"
+    if not (folder / "done").exists():
+        tiny_models.write_all(folder)
+        (folder / "done").touch()
+    return {
+        "tts.model": str(folder / "orpheus.gguf"),
+        "tts.codec": str(folder / "snac"),
+        "duplex.model": str(folder / "moshi"),
+    }

@@ -9,7 +9,7 @@ import numpy as np
 from backchat import events
 from backchat.agent.listener import Ears
 from backchat.api.conversation import open_conversation
-from backchat.assembly import Engines
+from backchat.assembly.loader import Engines
 from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import Pacer, PlayQueue
 from backchat.audio_io.files import VirtualLoudspeaker
@@ -112,20 +112,39 @@ class Voice:
         return clauses.through(voice, SPEECH_BOUND)
 
 
+class Card:
+    """A loudspeaker that, like a real one, waits for nobody."""
+
+    def __init__(self, hear, rate):
+        self._inner = VirtualLoudspeaker(hear, rate)
+        self.rate, self.queue, self.run = rate, self._inner.queue, self._inner.run
+
+
 class Call:
     """A person in a conversation with fake models: their mouth, their ears, and all that happened."""
 
-    def __init__(self, answer, overrides, voice=None, recogniser=None, detector=None, turn_model=None):
+    def __init__(
+        self,
+        answer,
+        overrides,
+        voice=None,
+        recogniser=None,
+        detector=None,
+        turn_model=None,
+        duplex=None,
+        live=False,
+    ):
         settings = load_settings(overrides)
         self.llm = Llm(answer, settings.llm)
         self.voice = voice or Voice()
         self.recogniser = recogniser or Recogniser()
+        cascade = (self.llm, self.voice, Ears(detector or Detector(), self.recogniser, turn_model))
         self.engines = Engines(
-            settings, self.llm, self.voice, Ears(detector or Detector(), self.recogniser, turn_model)
+            settings, *([None] * 3 if settings.duplex.mode == "alone" else cascade), duplex
         )
         self.events = []
         self.played = []
-        self.loudspeaker = VirtualLoudspeaker(self.played.append, RATE)
+        self.loudspeaker = (Card if live else VirtualLoudspeaker)(self.played.append, RATE)
         self.conversation = None
         self._mouth = PlayQueue()
 

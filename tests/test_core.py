@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from backchat import events, load_settings
 from backchat.agent import commands, inbox
 from backchat.agent.core import Core
-from backchat.pipeline.playout import Played
+from backchat.pipeline.reports import Played
 
 SETTINGS = {allowed: load_settings({"turn.interruptions": allowed}) for allowed in (True, False)}
 SEATS = {"first": "smith", "second": "smith", "third": "cook"}

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import backchat
-from backchat import assembly
+from backchat.assembly import loader
 
 
 def our_threads():
@@ -29,14 +29,14 @@ def test_the_public_api_is_what_it_says():
 
 
 async def test_cancelling_while_a_model_loads_closes_it_and_those_before_it(real_models, monkeypatch):
-    loading, release, whisper = threading.Event(), threading.Event(), assembly.Whisper
+    loading, release, whisper = threading.Event(), threading.Event(), loader.Whisper
 
     def slow_whisper(*arguments):
         loading.set()
         release.wait()
         return whisper(*arguments)
 
-    monkeypatch.setattr(assembly, "Whisper", slow_whisper)
+    monkeypatch.setattr(loader, "Whisper", slow_whisper)
     before = our_threads()
     starting = asyncio.create_task(backchat.Agent(backchat.load_settings(real_models)).__aenter__())
     await asyncio.to_thread(loading.wait)

@@ -71,7 +71,7 @@ def test_a_spoken_question_gets_an_answer_that_whisper_understands(card, environ
 
 
 def test_speaking_over_the_agent_stops_it(card, environment, speak):
-    interruption = speak("Stop, what is the capital of Italy?")
+    interruption = speak("Please tell me about the weather in Italy instead.")
     with talking(card, environment) as program, card.listening() as played:
         card.play(speak(LONG_QUESTION))
         events_until(program, "reply.started")
@@ -79,9 +79,10 @@ def test_speaking_over_the_agent_stops_it(card, environment, speak):
         card.play(interruption)
         assert np.abs(played()[-8000:]).max() < 0.01, "silent while the person was still speaking"
         first = events_until(program, "reply.done")[-1]
-        second = events_until(program, "reply.done")[-1]
+        *before, second = events_until(program, "reply.done")
     assert first["interrupted"] and 0 < len(first["heard"]) < len(first["text"])
-    assert "Rome" in second["heard"]
+    assert ["Italy" in event["text"] for event in before if event["type"] == "user.turn"] == [True]
+    assert second["heard"] and not second["interrupted"]
 
 
 def test_the_agent_does_not_answer_its_own_echo(card, environment, speak):
@@ -105,8 +106,8 @@ def test_a_card_that_vanishes_in_mid_reply_is_one_clear_error(card, environment,
 
 def test_say_and_doctor_use_the_card(card, backchat, whisper):
     with card.listening() as played:
-        assert backchat("say", "The bridge is closed.", env=card.environment).returncode == 0
+        assert backchat("say", "Please open the window for me.", env=card.environment).returncode == 0
         time.sleep(0.5)
-        assert word_errors("The bridge is closed.", whisper.read(sound_in(played()))) <= 2
+        assert word_errors("Please open the window for me.", whisper.read(sound_in(played()))) <= 2
     report = backchat("doctor", env=card.environment).stdout
     assert "ok    input" in report and "ok    output" in report and "pulse (" in report

@@ -94,6 +94,16 @@ def test_a_download_that_broke_off_is_finished_next_time(hub, part):
     assert hub.llm("a/b") == hub.llm("a/b", mode="look") == "m-00001-of-00002.gguf"
 
 
+def test_a_models_size_is_known_without_downloading_it(hub, monkeypatch):
+    sizes = {"m-Q4_K_M.gguf": 7, "m-Q8_0.gguf": 9}
+    hub.repos["a/b"] = list(sizes)
+    monkeypatch.setattr(
+        huggingface_hub, "get_paths_info", lambda _, names: [SimpleNamespace(size=sizes[n]) for n in names]
+    )
+    assert hub.store().size("llm.model", *files.locate("a/b")) == 7
+    assert list(hub.folder.iterdir()) == []
+
+
 def test_a_conversion_happens_once_is_never_seen_half_done_and_follows_its_source(hub, tmp_path):
     source, runs = tmp_path / "weights", []
     source.write_text("one")

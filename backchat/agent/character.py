@@ -1,6 +1,6 @@
 """One character's side of the core: its history, the reply it is giving, and the replies it has in hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from backchat import events
@@ -9,7 +9,7 @@ from backchat.agent.history import Prompt
 from backchat.agent.inbox import ClauseWritten, GenerationEnded, SpeechWritten
 from backchat.agent.script import Script
 from backchat.pipeline.interfaces import Message
-from backchat.pipeline.playout import Played
+from backchat.pipeline.reports import Played
 
 Decision = Command | events.Event
 ReplyNews = ClauseWritten | SpeechWritten | GenerationEnded | Played
@@ -55,6 +55,15 @@ class ReplyState:
         )
 
 
+@dataclass
+class _Improvisation:
+    """A reply that the output is making up by itself."""
+
+    id: int
+    begun_at: float
+    words: list[str] = field(default_factory=list)
+
+
 class CharacterState:
     """A reply begins as a draft, which nobody hears and which leaves no trace, until it is committed."""
 
@@ -63,6 +72,7 @@ class CharacterState:
         self.history = Prompt(instructions, ())
         self.current: ReplyState | None = None
         self.replies: dict[int, ReplyState] = {}
+        self._improvisation: _Improvisation | None = None
         self._decide = decide
         decide(Prepare(name, self.history))
 
@@ -78,7 +88,8 @@ class CharacterState:
         del self.replies[reply.id]
         self._decide(Drop(self.name, reply.id))
 
-    def commit(self, draft: ReplyState) -> None:
+    def commit(self, t: float, draft: ReplyState) -> None:
+        self.end_improvisation(t, interrupted=True)
         self.history = self.history.then(Message("user", draft.said))
         self.current = draft
         self._decide(Play(self.name, draft.id, 0.0))
@@ -120,6 +131,22 @@ class CharacterState:
             reply.lines_announced = len(reply.script.lines)
             if reply.played.finished:
                 self._conclude(t, reply, interrupted=False)
+
+    def improvise(self, t: float, word: str, reply_ids: Iterator[int]) -> None:
+        if self.current:
+            return
+        if self._improvisation is None:
+            self._improvisation = _Improvisation(next(reply_ids), t)
+            self._decide(events.ReplyStarted(t, self._improvisation.id, self.name, delay=None))
+        self._improvisation.words.append(word)
+        self._decide(events.ReplyText(t, self._improvisation.id, word, t - self._improvisation.begun_at))
+
+    def end_improvisation(self, t: float, interrupted: bool) -> None:
+        said, self._improvisation = self._improvisation, None
+        if said:
+            text = " ".join(said.words)
+            self.history = self.history.then(Message("assistant", text))
+            self._decide(events.ReplyDone(t, said.id, text, text, interrupted, underruns=0))
 
     @property
     def _message_count(self) -> int:

@@ -11,7 +11,7 @@ from backchat.agent.commands import Finish
 from backchat.agent.cues import Cues
 from backchat.agent.turns import Turn, TurnTracker
 from backchat.config.settings import Settings
-from backchat.pipeline.playout import Played
+from backchat.pipeline import reports
 
 
 @dataclass
@@ -42,6 +42,8 @@ class Core:
             character.keep_quiet(t, self._is_spoken_over(character))
         if self._input_ended and self._is_idle():
             self._input_ended = False
+            for character in self.characters.values():
+                character.end_improvisation(t, interrupted=True)
             self._decide(Finish())
         decisions, self._decisions = self._decisions, []
         return decisions
@@ -72,15 +74,22 @@ class Core:
                 character = self.characters[addressee]
                 character.interrupt(t)
                 self._decide(events.UserTurn(t, name, text, t, t))
-                character.commit(character.draft(t, next(self._reply_ids), text, turn_end=t))
-            case inbox.ClauseWritten() | inbox.SpeechWritten() | inbox.GenerationEnded() | Played():
+                character.commit(t, character.draft(t, next(self._reply_ids), text, turn_end=t))
+            case inbox.ClauseWritten() | inbox.SpeechWritten() | inbox.GenerationEnded() | reports.Played():
                 # News of a reply that has been dropped finds no owner.
                 for character in self.characters.values():
                     if seen.reply in character.replies:
                         character.learn(t, seen)
             case inbox.ContextFilled(name, keep_from):
                 self.characters[name].history = self.characters[name].history.starting_at(keep_from)
-            case inbox.Trouble(message):
+            case reports.Improvised(name, word):
+                self.characters[name].improvise(t, word, self._reply_ids)
+            case reports.FellSilent(name):
+                self.characters[name].end_improvisation(t, interrupted=False)
+            case reports.StartedAfresh(name, reason, steps):
+                self.characters[name].end_improvisation(t, interrupted=True)
+                self._decide(events.DuplexReset(t, name, reason, steps))
+            case reports.Trouble(message):
                 self._decide(events.Notice(t, message))
             case _:
                 assert_never(seen)
@@ -118,7 +127,7 @@ class Core:
         if tracker.is_over() and (draft.ready or tracker.silence >= self._settings.max_wait):
             self._end_turn(t, player)
             self._decide(events.UserTurn(t, player.name, turn.text, turn.start, turn.words_end))
-            character.commit(draft)
+            character.commit(t, draft)
 
     def _deserves_answer(self, player: _Player, turn: Turn) -> bool:
         reply = player.addressee.current

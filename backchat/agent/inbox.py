@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from backchat.pipeline.playout import Played
+from backchat.pipeline.reports import News
 from backchat.pipeline.speech import Word
 
 
@@ -93,11 +93,6 @@ class ContextFilled:
     keep_from: int
 
 
-@dataclass(frozen=True)
-class Trouble:
-    message: str
-
-
 Observation = (
     CharacterOpened
     | MicrophoneOpened
@@ -110,7 +105,6 @@ Observation = (
     | ClauseWritten
     | SpeechWritten
     | GenerationEnded
-    | Played
     | ContextFilled
-    | Trouble
+    | News
 )

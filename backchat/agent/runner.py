@@ -14,12 +14,20 @@ from backchat.audio_io.devices import Microphone
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError, first_cause
 from backchat.events import Event
+from backchat.pipeline.duplex import DuplexOutput
+from backchat.pipeline.playout import Output
 
 
 class Runner:
     """Its timeline starts when it is made, and `close` ends every task that it started."""
 
-    def __init__(self, settings: Settings, ears: Ears | None, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        ears: Ears | None,
+        emit: Callable[[Event], None],
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         self.core = Core(settings, has_turn_model=bool(ears and ears.turn_model))
         self.listeners: dict[str, Listener] = {}
         self._settings = settings
@@ -27,7 +35,8 @@ class Runner:
         self._emit = emit
         self._characters: dict[str, Character] = {}
         self._loop = asyncio.get_running_loop()
-        self._began = self._loop.time()
+        began = self._loop.time()
+        self._clock = clock or (lambda: self._loop.time() - began)
         self._inbox: deque[inbox.Observation] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._generating: dict[int, asyncio.Task[None]] = {}
@@ -40,10 +49,16 @@ class Runner:
         self._spawn(character.output.run(self.post))
         self.post(inbox.CharacterOpened(character.name, character.instructions))
 
-    def add_microphone(self, player: str, addressee: str, microphone: Microphone) -> None:
-        if self._ears is None:
-            raise BackchatError("no recogniser is loaded, so this conversation cannot listen")
-        listener = Listener(player, microphone, self._ears, self._settings.turn.max_length, self.post)
+    def add_improviser(self, name: str, output: Output) -> None:
+        """A character with no LLM, whose output does all the talking."""
+        self._spawn(output.run(self.post))
+        self.post(inbox.CharacterOpened(name, ""))
+
+    def add_microphone(
+        self, player: str, addressee: str, microphone: Microphone, duplex: DuplexOutput | None = None
+    ) -> None:
+        longest_turn = self._settings.turn.max_length
+        listener = Listener(player, microphone, self._ears, duplex, longest_turn, self.post)
         self.listeners[player] = listener
         self._spawn(listener.run())
         self.post(inbox.MicrophoneOpened(player, addressee))
@@ -70,7 +85,7 @@ class Runner:
             return
         try:
             while self._inbox:
-                for decision in self.core.step(self._loop.time() - self._began, self._inbox[0]):
+                for decision in self.core.step(self._clock(), self._inbox[0]):
                     if isinstance(decision, Event):
                         self._emit(decision)
                     else:
@@ -87,7 +102,8 @@ class Runner:
                 self._spawn(self.listeners[player].judge(command))
             case commands.Prepare(name):
                 self._stop_preparing(name)
-                self._preparing[name] = self._spawn(self._prepare(command))
+                if name in self._characters:
+                    self._preparing[name] = self._spawn(self._prepare(command))
             case commands.Generate(name, reply, prompt):
                 self._stop_preparing(name)
                 character = self._characters[name]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from backchat.api.conversation import Conversation, open_conversation
-from backchat.assembly import Engines, open_loader
+from backchat.assembly.loader import Engines, open_loader
 from backchat.audio_io.routing import Route
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings

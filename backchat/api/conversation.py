@@ -1,20 +1,25 @@
 """One user talking with one character."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from typing import Self
 
 from backchat.agent import inbox
 from backchat.agent.reply import Character
 from backchat.agent.runner import Runner
-from backchat.assembly import Engines
-from backchat.audio_io.devices import Loudspeaker, Microphone
+from backchat.assembly.loader import Engines
+from backchat.audio_io.devices import Loudspeaker, Microphone, SilentMicrophone
+from backchat.audio_io.sound_card import CardMicrophone
+from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError, Notify
 from backchat.events import Event
 from backchat.pipeline.channel import Bound, Channel
+from backchat.pipeline.duplex import DuplexOutput
 from backchat.pipeline.graph import Stage
 from backchat.pipeline.playout import Playout
+from backchat.pipeline.reports import Trouble
 from backchat.pipeline.speech import Speech
 
 PLAYER = "user"
@@ -25,13 +30,22 @@ MOST_CHARACTERS_PER_TOKEN = 16
 OpenDevices = Callable[[Notify], AbstractContextManager[tuple[Microphone | None, Loudspeaker]]]
 
 
+def check_typing(settings: Settings) -> None:
+    if settings.duplex.mode == "alone":
+        raise InputError("Moshi alone has no LLM to read a typed line: speak to it, or use --preset chain")
+
+
 class Conversation:
     """Iterate over it for its events. That ends when the input has ended and all of it is answered."""
 
-    def __init__(self, runner: Runner, events: Channel[Event], longest_line: int) -> None:
+    def __init__(
+        self, runner: Runner, events: Channel[Event], settings: Settings, duplex: DuplexOutput | None
+    ) -> None:
         self._runner = runner
         self._events = events
-        self._longest_line = longest_line
+        self._settings = settings
+        self._duplex = duplex
+        self._longest_line = MOST_CHARACTERS_PER_TOKEN * settings.llm.context
 
     @property
     def level(self) -> float:
@@ -40,6 +54,7 @@ class Conversation:
 
     def say(self, text: str) -> None:
         """Take a turn by typing. It interrupts a reply that is under way."""
+        check_typing(self._settings)
         if not text.strip():
             raise InputError("the line is empty")
         if len(text) > self._longest_line:
@@ -53,6 +68,12 @@ class Conversation:
     def expect(self, *names: str) -> None:
         """Add to the names that the recogniser is told to expect."""
         self._runner.post(inbox.NamesExpected(names))
+
+    def reset_duplex(self) -> None:
+        """Make Moshi forget all that it has heard and said. The LLM's history stays."""
+        if self._duplex is None:
+            raise InputError("this conversation has no duplex model: duplex.mode is off")
+        self._duplex.reset("requested")
 
     def finish(self) -> None:
         """End the conversation as soon as nobody is speaking and every turn is answered."""
@@ -77,26 +98,46 @@ async def open_conversation(
 ) -> AsyncIterator[Conversation]:
     settings = engines.settings
     events: Channel[Event] = Channel(UNREAD_EVENTS)
-    runner = Runner(settings, engines.ears, events.push)
-    runner.over.add_done_callback(lambda _: events.close())
-    with open_devices(lambda message: runner.post(inbox.Trouble(message))) as (microphone, loudspeaker):
+    early_notices: list[str] = []
+    runner: Runner | None = None
+
+    def notify(message: str) -> None:
+        if runner:
+            runner.post(Trouble(message))
+        else:
+            early_notices.append(message)
+
+    with ExitStack() as closing:
+        microphone, loudspeaker = closing.enter_context(open_devices(notify))
+        duplex = None
+        if engines.duplex:
+            stream = closing.enter_context(contextlib.closing(engines.duplex.stream()))
+            live = isinstance(microphone, CardMicrophone)
+            duplex = DuplexOutput(CHARACTER, stream, loudspeaker, settings, live_input=live)
+            microphone = microphone or SilentMicrophone()  # Moshi steps on a microphone's clock
+        output = duplex or Playout(loudspeaker, settings.audio.buffer)
+        runner = Runner(settings, engines.ears, events.push, duplex.clock if duplex else None)
+        runner.over.add_done_callback(lambda _: events.close())
         try:
-            runner.add_character(
-                Character(
-                    CHARACTER,
-                    settings.agent.instructions,
+            for message in early_notices:
+                notify(message)
+            if engines.llm and engines.voice:
+                agent = settings.agent
+                parts = (
                     engines.llm,
                     engines.voice,
-                    Playout(loudspeaker, settings.audio.buffer),
-                    settings.agent.first_clause_words,
+                    output,
+                    agent.first_clause_words,
                     text_stages,
                     speech_stages,
                 )
-            )
+                runner.add_character(Character(CHARACTER, agent.instructions, *parts))
+            else:
+                runner.add_improviser(CHARACTER, output)
             if microphone:
-                runner.add_microphone(PLAYER, CHARACTER, microphone)
+                runner.add_microphone(PLAYER, CHARACTER, microphone, duplex)
             await asyncio.sleep(0)  # the devices start now, at the timeline's zero
-            yield Conversation(runner, events, MOST_CHARACTERS_PER_TOKEN * settings.llm.context)
+            yield Conversation(runner, events, settings, duplex)
         finally:
             await runner.close()
     runner.raise_failure()

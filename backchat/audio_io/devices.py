@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Protocol
 
 import numpy as np
 
-from backchat.audio_io.audio import Audio, Samples, silence
+from backchat.audio_io.audio import LISTENING_RATE, Audio, Samples, silence
 
 BLOCKS_PER_SECOND = 50
 """How often a device, real or not, gives or takes audio. More often costs CPU, and less often delay."""
@@ -89,9 +89,14 @@ class Pacer:
         await asyncio.sleep(self._due - self._loop.time())
 
 
-async def endless_silence(rate: int) -> AsyncIterator[Audio]:
+async def endless_silence(rate: int) -> AsyncGenerator[Audio, None]:
     pacer = Pacer()
     block = Audio(silence(rate // BLOCKS_PER_SECOND), rate)
     while True:
         await pacer.let_pass(block.seconds)
         yield block
+
+
+class SilentMicrophone:
+    def listen(self) -> AsyncGenerator[Audio, None]:
+        return endless_silence(LISTENING_RATE)

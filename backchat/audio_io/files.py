@@ -85,7 +85,10 @@ class VirtualLoudspeaker:
         pacer = Pacer()
         count = self.rate // BLOCKS_PER_SECOND
         while True:
-            block = self.queue.take(count)
-            if self._hear:
-                self._hear(block)
+            self.advance(count)
             await pacer.let_pass(count / self.rate)
+
+    def advance(self, count: int) -> None:
+        block = self.queue.take(count)
+        if self._hear:
+            self._hear(block)

@@ -10,7 +10,7 @@ import numpy as np
 
 from backchat import events
 from backchat.api.conversation import open_conversation
-from backchat.assembly import open_loader
+from backchat.assembly.loader import open_loader
 from backchat.audio_io.audio import Audio, Samples
 from backchat.audio_io.devices import BLOCKS_PER_SECOND, Pacer, PlayQueue
 from backchat.audio_io.files import FILE_RATE, AudioWriter, VirtualLoudspeaker
@@ -75,7 +75,7 @@ async def demo(settings: Settings, output_file: Path, *, as_json: bool) -> int:
     played: list[Samples] = []
     async with open_loader(settings, notify) as loader:
         engines = await loader.engines()
-        voice = await loader.voice(TtsSettings(voice=CALLER_VOICE))
+        voice = await loader.piper(TtsSettings(voice=CALLER_VOICE))
         lines = [(await render_line(voice, text, FILE_RATE), interrupts) for text, interrupts in SCRIPT]
         devices = nullcontext((caller, VirtualLoudspeaker(played.append)))
         async with (

@@ -55,6 +55,8 @@ class _Transcript:
                 self._show_reply(event)
             case events.Notice():
                 notify(event.message)
+            case events.DuplexReset():
+                notify(f"Moshi starts afresh after {event.steps} steps ({event.reason})")
             case events.Error():
                 print(f"error: {event.message}", file=sys.stderr)
 

@@ -3,27 +3,29 @@
 import platform
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from importlib.metadata import version
 
 import numpy as np
 
 from backchat.agent.cues import words_of
-from backchat.assembly import Loader, open_loader
-from backchat.audio_io.audio import LISTENING_RATE, Audio, rms, silence
+from backchat.agent.listener import Ears
+from backchat.assembly.loader import Loader, open_loader
+from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, rms, silence
 from backchat.audio_io.portaudio import Device, Direction, find_device, list_devices
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.cli.display import notify
-from backchat.config.settings import Settings
+from backchat.config.settings import Settings, TtsSettings
 from backchat.errors import BackchatError, InputError, first_cause
 from backchat.pipeline.gate import Deadline
-from backchat.pipeline.interfaces import Message
-from backchat.pipeline.line import play_line, speaking
+from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, Forced, Message
+from backchat.pipeline.line import play_line, render_line, speaking
 from backchat.pipeline.speech import Speech
 
-SENTENCE = "The old bridge is closed today, so please take the road through the village."
+SENTENCE = "Please bring me a cup of coffee and some water before we leave the house."
 QUESTION = "What is the capital of France?"
-MOST_WORD_ERRORS = 3
+MOST_WRONG = 0.3
+ANSWER_SECONDS = 5
 
 
 async def doctor(settings: Settings) -> int:
@@ -33,9 +35,12 @@ async def doctor(settings: Settings) -> int:
         # Files and sockets need no sound card, so one that was not asked for may be absent.
         await checkup.run("input", checkup.microphone, optional=settings.audio.input is None)
         await checkup.run("output", checkup.loudspeaker, optional=settings.audio.output is None)
-        await checkup.run("llm", checkup.llm)
-        await checkup.run("tts", checkup.voice)
-        await checkup.run("asr", checkup.ears)
+        if settings.duplex.mode != "alone":
+            await checkup.run("llm", checkup.llm)
+            await checkup.run("tts", checkup.voice)
+            await checkup.run("asr", checkup.ears)
+        if settings.duplex.mode != "off":
+            await checkup.run("duplex", checkup.duplex)
     return checkup.status
 
 
@@ -55,6 +60,7 @@ class _Checkup:
         self._settings = settings
         self._loader = loader
         self._spoken: Audio | None = None
+        self._ears: Ears | None = None
 
     async def run(self, name: str, check: Callable[[], Awaitable[str]], optional: bool = False) -> None:
         try:
@@ -111,23 +117,44 @@ class _Checkup:
         return f"{voice}: first audio after {pieces[0][0] * 1000:.0f} ms; real-time factor {factor:.2f}"
 
     async def ears(self) -> str:
-        ears = await self._loader.ears()
-        loaded = f"Whisper, Silero and {'Smart Turn' if ears.turn_model else 'no turn model'}"
+        self._ears = await self._loader.ears()
+        loaded = f"Whisper, Silero and {'Smart Turn' if self._ears.turn_model else 'no turn model'}"
         if self._spoken is None or self._settings.asr.language != "en":
             return f"{loaded}: loaded, with no sentence in this language to try"
+        return f"{loaded}: {await self._transcribe(self._spoken, SENTENCE, 'tts.model')}"
+
+    async def duplex(self) -> str:
+        """Chained, Moshi is made to say a sentence. Alone, it is asked a question and says its own."""
+        model, settings = await self._loader.duplex(), self._settings
+        alone = settings.duplex.mode == "alone"
+        voice = await self._loader.piper(TtsSettings())
+        line = await render_line(voice, QUESTION if alone else SENTENCE, DUPLEX_RATE)
+        padding = silence((ANSWER_SECONDS if alone else 1) * DUPLEX_RATE)
+        given = Framer(DUPLEX_FRAME).cut(np.concatenate([line.samples, padding]))
         began = time.perf_counter()
-        heard = await ears.recogniser.transcribe(
-            self._spoken.resampled(LISTENING_RATE).samples, (), Deadline.now()
+        with closing(model.stream()) as stream:
+            quiet = silence(DUPLEX_FRAME)
+            frames = [await (stream.step(f, None) if alone else stream.step(quiet, Forced(f))) for f in given]
+        step = (time.perf_counter() - began) / len(frames)
+        timing = (
+            f"{model}: {step * 1000:.0f} ms a step; real-time factor {step * DUPLEX_RATE / DUPLEX_FRAME:.2f}"
         )
-        errors = word_errors(SENTENCE, heard)
-        result = (
-            f"{loaded}: {errors} word errors in the voice's {len(words_of(SENTENCE))} words, "
-            f"in {(time.perf_counter() - began) * 1000:.0f} ms; heard {heard!r}"
-        )
-        if errors > MOST_WORD_ERRORS:
-            raise BackchatError(
-                f"{result}. Listen to `backchat say` to tell whether tts.model or asr.model is wrong."
-            )
+        expected = "".join(frame.text for frame in frames) if alone else SENTENCE
+        if not words_of(expected):
+            raise BackchatError(f"{timing}; it said nothing when asked {QUESTION!r}")
+        said = Audio(np.concatenate([frame.samples for frame in frames]), DUPLEX_RATE)
+        return f"{timing}; {await self._transcribe(said, expected, 'duplex.model', timing)}"
+
+    async def _transcribe(self, audio: Audio, expected: str, suspect: str, so_far: str = "Whisper") -> str:
+        ears = self._ears or await self._loader.ears()
+        samples = np.pad(audio.resampled(LISTENING_RATE).samples, LISTENING_RATE // 3)
+        began = time.perf_counter()
+        heard = await ears.recogniser.transcribe(samples, (), Deadline.now())
+        errors, count = word_errors(expected, heard), len(words_of(expected))
+        took = f"{(time.perf_counter() - began) * 1000:.0f} ms"
+        result = f"{errors} word errors in {count} words, transcribed in {took} as {heard!r}"
+        if errors > MOST_WRONG * count:
+            raise BackchatError(f"{so_far}: {result}. Check {suspect} and asr.model.")
         return result
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rich.filesize import decimal
 
-from backchat.assembly import fetchers
+from backchat.assembly.needs import fetchers
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.engines.store import ModelStore, NotFetched

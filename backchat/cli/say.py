@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from backchat.assembly import open_loader
+from backchat.assembly.loader import open_loader
 from backchat.audio_io.files import FILE_RATE, AudioWriter
 from backchat.audio_io.portaudio import find_device
 from backchat.audio_io.sound_card import CardLoudspeaker

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from backchat import events
-from backchat.api.conversation import Conversation, open_conversation
-from backchat.assembly import open_loader
+from backchat.api.conversation import Conversation, check_typing, open_conversation
+from backchat.assembly.loader import open_loader
 from backchat.audio_io.routing import Route
 from backchat.cli.display import Show, notify, open_display
 from backchat.config.settings import Settings
@@ -17,6 +17,8 @@ from backchat.threads import in_thread
 async def talk(
     settings: Settings, input_file: Path | None, output_file: Path | None, *, typed: bool, as_json: bool
 ) -> int:
+    if typed:
+        check_typing(settings)
     route = Route(settings.audio, input_file, output_file, listen=not typed)
     async with open_loader(settings, notify) as loader:
         engines = await loader.engines(listen=not typed)

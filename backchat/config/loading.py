@@ -77,7 +77,7 @@ def _beside(file: Path, key: str, value: Any) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = file.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 - Path's raises on "~nobody"
-    is_model = key.endswith(".model") and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
+    is_model = key.endswith((".model", ".codec")) and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
     return str(path) if is_model or key == "runtime.model_dir" else value
 
 

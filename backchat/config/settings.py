@@ -1,5 +1,6 @@
 """Every setting, with its type, limits and default. docs/settings.md explains them."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -37,6 +38,15 @@ def _default_threads() -> int:
     return min(psutil.cpu_count(logical=False) or 2, allowed, 4)
 
 
+def _device(name: str) -> str:
+    """Which kind of GPU is used depends on what is installed, so all their names mean the same."""
+    match = re.fullmatch(r"(auto|cpu)|(?:gpu|cuda|rocm|metal|mps|vulkan)(?::(\d{1,2}))?", name.lower())
+    if not match:
+        raise ValueError("it should be auto, cpu, gpu, or gpu:N for the GPU with that number")
+    return match[1] or f"gpu:{int(match[2] or 0)}"
+
+
+Device = Annotated[str, AfterValidator(_device)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Seed = Annotated[int, Field(ge=0, lt=2**32 - 1)]
@@ -61,6 +71,7 @@ class AsrSettings(Section):
     model: str | None = None
     language: Annotated[str, AfterValidator(_primary_language)] = "en"
     hints: Names = ()
+    device: Device = "cpu"
 
 
 class TurnSettings(Section):
@@ -94,6 +105,7 @@ class LlmSettings(Sampling):
     max_tokens: int = Field(default=160, ge=1)
     slots: int = Field(default=2, ge=1, le=256)
     precision: Literal["q8_0", "f16", "f32"] = "q8_0"
+    device: Device = "auto"
 
     @model_validator(mode="after")
     def _reply_fits(self) -> Self:
@@ -102,11 +114,42 @@ class LlmSettings(Sampling):
         return self
 
 
-class TtsSettings(Section):
-    engine: Literal["piper"] = "piper"
+class TtsSettings(Sampling):
+    engine: Literal["piper", "orpheus"] = "piper"
     model: str | None = None
     voice: str | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
+    codec: str | None = None
+    device: Device = "auto"
+    codec_device: Device = "auto"
+    context: int = Field(default=2048, ge=512, le=2**17)
+    slots: int = Field(default=2, ge=1, le=256)
+    trim_head: bool = True
+    top_k: int = Field(default=0, ge=0, lt=2**31)
+    repetition_penalty: float = Field(default=1.1, gt=0)
+
+    @model_validator(mode="after")
+    def _engine_can_do_it(self) -> Self:
+        if self.engine == "orpheus" and self.speed != 1:
+            raise ValueError("tts.speed works only with Piper; a higher tts.temperature hurries Orpheus")
+        if self.engine == "piper" and self.device.startswith("gpu"):
+            raise ValueError("tts.device cannot be a GPU, since Piper runs only on the CPU")
+        return self
+
+
+class DuplexSettings(Section):
+    mode: Literal["off", "alone", "chain"] = "off"
+    model: str | None = None
+    improvise: bool = False
+    device: Device = "auto"
+    slots: int = Field(default=1, ge=1, le=256)
+    temperature: float = Field(default=0.8, ge=0)
+    top_k: int = Field(default=250, ge=0, le=2048)
+    text_temperature: float = Field(default=0.7, ge=0)
+    text_top_k: int = Field(default=25, ge=0, le=32_000)
+    seed: Seed | None = None
+    max_steps: int = Field(default=3000, ge=20)
+    max_lag: float = Field(default=0.4, ge=0.16, le=5)
 
 
 class AudioSettings(Section):
@@ -130,5 +173,6 @@ class Settings(Section):
     turn: TurnSettings = Field(default_factory=TurnSettings)
     llm: LlmSettings = Field(default_factory=LlmSettings)
     tts: TtsSettings = Field(default_factory=TtsSettings)
+    duplex: DuplexSettings = Field(default_factory=DuplexSettings)
     audio: AudioSettings = Field(default_factory=AudioSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)

@@ -4,7 +4,8 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -70,18 +71,17 @@ class ModelStore:
 
     def files(self, setting: str, name: str, layout: Layout) -> list[Path]:
         """The files of the model `name`, which is a file, a folder or a hub repo. Once held, no network."""
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on "~nobody"
-        if path.is_file():
-            return [path]
-        if path.is_dir():
-            if found := _choose_in(path, layout):
-                return found
-            raise InputError(f"{setting}: the folder {path} does not hold {layout.wanted}")
-        if not _REPO.fullmatch(name):
-            raise InputError(
-                f"{setting}: there is no file or folder {name}, nor is it a hub repo (owner/name)"
-            )
-        return self._cached(name, layout) or self._download(setting, name, layout)
+        return self._held(setting, name, layout) or self._download(setting, name, layout)
+
+    def size(self, setting: str, name: str, layout: Layout) -> int:
+        """The bytes of those files, without downloading them."""
+        if held := self._held(setting, name, layout):
+            return sum(path.stat().st_size for path in held)
+        from huggingface_hub import get_paths_info
+
+        with _asking_hub(setting, name):
+            entries = get_paths_info(name, self._listing(setting, name, layout))
+        return sum(getattr(entry, "size", 0) for entry in entries)
 
     def default_or(
         self, repo: str, layout: Layout, instead: Callable[[], T], consequence: str
@@ -131,30 +131,56 @@ class ModelStore:
                     shutil.rmtree(unfinished, ignore_errors=True)
         return folder
 
+    def _held(self, setting: str, name: str, layout: Layout) -> list[Path]:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on "~nobody"
+        if path.is_file():
+            return [path]
+        if path.is_dir():
+            if found := _choose_in(path, layout):
+                return found
+            raise InputError(f"{setting}: the folder {path} does not hold {layout.wanted}")
+        if not _REPO.fullmatch(name):
+            raise InputError(
+                f"{setting}: there is no file or folder {name}, nor is it a hub repo (owner/name)"
+            )
+        return self._cached(name, layout)
+
     def _cached(self, repo: str, layout: Layout) -> list[Path]:
         snapshots = (self._hub_cache / f"models--{repo.replace('/', '--')}").glob("snapshots/*")
         newest_first = sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
         return next(filter(None, (_choose_in(snapshot, layout) for snapshot in newest_first)), [])
 
-    def _download(self, setting: str, repo: str, layout: Layout) -> list[Path]:
+    def _listing(self, setting: str, repo: str, layout: Layout) -> list[str]:
         if self._mode == "look":
             raise NotFetched(f"{repo} is not downloaded yet")
-        from huggingface_hub import hf_hub_download, list_repo_files
+        from huggingface_hub import list_repo_files
 
-        try:
-            names = layout.choose(list_repo_files(repo))
-            paths = [Path(hf_hub_download(repo, name, cache_dir=self._hub_cache)) for name in names]
-        except Exception as error:  # the hub's exceptions come from whichever HTTP library it uses
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise HubRefusal(
-                    f"{setting}: {repo} is not on this disk, and the hub refused it (HTTP {status}). "
-                    "Check the name; a gated model needs `hf auth login`."
-                ) from error
-            raise HubError(f"{setting}: cannot download {repo}: {describe(error)}") from error
-        if not paths:
-            raise HubRefusal(f"{setting}: the hub repo {repo} does not hold {layout.wanted}")
-        return paths
+        if names := layout.choose(list_repo_files(repo)):
+            return list(names)
+        raise HubRefusal(f"{setting}: the hub repo {repo} does not hold {layout.wanted}")
+
+    def _download(self, setting: str, repo: str, layout: Layout) -> list[Path]:
+        from huggingface_hub import hf_hub_download
+
+        with _asking_hub(setting, repo):
+            names = self._listing(setting, repo, layout)
+            return [Path(hf_hub_download(repo, name, cache_dir=self._hub_cache)) for name in names]
+
+
+@contextmanager
+def _asking_hub(setting: str, repo: str) -> Iterator[None]:
+    try:
+        yield
+    except BackchatError:
+        raise
+    except Exception as error:  # the hub's exceptions come from whichever HTTP library it uses
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise HubRefusal(
+                f"{setting}: {repo} is not on this disk, and the hub refused it (HTTP {status}). "
+                "Check the name; a gated model needs `hf auth login`."
+            ) from error
+        raise HubError(f"{setting}: cannot download {repo}: {describe(error)}") from error
 
 
 def _choose_in(folder: Path, layout: Layout) -> list[Path]:

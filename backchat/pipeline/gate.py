@@ -3,13 +3,15 @@
 import asyncio
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -76,10 +78,13 @@ class Worker:
         self._thread.start()
 
     async def run(self, work: Callable[[], T], deadline: Deadline) -> T:
+        return await asyncio.wrap_future(self.post(work, deadline))
+
+    def post(self, work: Callable[[], T], deadline: Deadline) -> Future[T]:
         result: Future[T] = Future()
         self._jobs.append(_Job(work, deadline, result))
         self._pending.release()
-        return await asyncio.wrap_future(result)
+        return result
 
     def close(self) -> None:
         self._pending.release()
@@ -98,3 +103,35 @@ class Worker:
                         job.result.set_result(job.work())
                     except Exception as error:
                         job.result.set_exception(error)
+
+
+class Batcher(Generic[Item, T]):
+    """Hands a worker all the items that are waiting, in one call."""
+
+    def __init__(self, worker: Worker, work: Callable[[list[Item]], list[T]]) -> None:
+        self._worker = worker
+        self._work = work
+        self._waiting: deque[tuple[Item, Future[T]]] = deque()
+
+    async def submit(self, item: Item, deadline: Deadline) -> T:
+        result: Future[T] = Future()
+        self._waiting.append((item, result))
+        try:
+            await asyncio.sleep(0)  # streams that woke together get into one batch
+            if not result.running() and not result.done():
+                self._worker.post(self._drain, deadline)
+            return await asyncio.wrap_future(result)
+        finally:
+            result.cancel()
+
+    def _drain(self) -> None:
+        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        batch = [(item, result) for item, result in waiting if result.set_running_or_notify_cancel()]
+        try:
+            outputs = self._work([item for item, _ in batch]) if batch else []
+        except Exception as error:
+            for _, result in batch:
+                result.set_exception(error)
+        else:
+            for (_, result), output in zip(batch, outputs, strict=True):
+                result.set_result(output)

@@ -16,6 +16,9 @@ from backchat.pipeline.speech import Speech
 
 VAD_FRAME = 512
 """Samples in each frame that a voice detector is given: 32 ms."""
+DUPLEX_RATE = 24_000
+DUPLEX_FRAME = 1920
+"""Samples in each step of a duplex model: 80 ms."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         if not (text := message.text.strip()):
             continue
+        if message.role == "assistant" and all(earlier.role == "system" for earlier in merged):
+            merged.append(Message("user", "..."))  # the character spoke first
         if merged and merged[-1].role == message.role:
             text = f"{merged.pop().text} {text}"
         merged.append(Message(message.role, text))
@@ -78,3 +83,33 @@ class VoiceStream(Protocol):
 
 class VoiceDetector(Protocol):
     def stream(self) -> VoiceStream: ...
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A frame that a duplex model must say, with the words that begin in it."""
+
+    samples: Samples
+    words: tuple[str, ...] = ()
+    word_follows: bool = False
+
+
+@dataclass(frozen=True)
+class DuplexFrame:
+    """`text` is the word piece, if any, that the model chose for itself. A space before it begins a word."""
+
+    samples: Samples
+    text: str = ""
+
+
+class DuplexStream(Protocol):
+    async def step(self, heard: Samples, forced: Forced | None) -> DuplexFrame:
+        """One frame in and one out. The frame that comes out is the one begun a step earlier."""
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class DuplexModel(Protocol):
+    def stream(self) -> DuplexStream: ...

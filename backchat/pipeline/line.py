@@ -12,7 +12,8 @@ from backchat.pipeline.clauses import clauses_of
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow, open_graph
 from backchat.pipeline.interfaces import Voice
-from backchat.pipeline.playout import Played, Playout
+from backchat.pipeline.playout import Playout
+from backchat.pipeline.reports import News, Played
 from backchat.pipeline.speech import Speech
 
 
@@ -36,8 +37,8 @@ async def play_line(speech: AsyncIterable[Speech], loudspeaker: Loudspeaker, buf
     playout = Playout(loudspeaker, buffer_seconds)
     finished = asyncio.Event()
 
-    def report(played: Played) -> None:
-        if played.finished:
+    def report(news: News) -> None:
+        if isinstance(news, Played) and news.finished:
             finished.set()
 
     async with asyncio.TaskGroup() as tasks:

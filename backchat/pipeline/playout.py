@@ -1,31 +1,17 @@
 """The output: it holds, plays, pauses and drops the speech of replies, and reports what was heard."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from backchat.audio_io.audio import Resampler, Samples, silence
 from backchat.audio_io.devices import Loudspeaker, PlayQueue
+from backchat.pipeline.reports import Played, Report
 from backchat.pipeline.speech import Speech
 
 REPORT_SECONDS = 0.01
 REWIND_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class Played:
-    """How far into a reply the loudspeaker has come, and how often it ran dry on the way."""
-
-    reply: int
-    seconds: float
-    finished: bool = False
-    underruns: int = 0
-
-
-Report = Callable[[Played], None]
 
 
 class Output(Protocol):
@@ -88,6 +74,13 @@ class Playout:
         self._active = asyncio.Event()
         self._advanced = asyncio.Event()
 
+    @property
+    def position(self) -> tuple[int, float] | None:
+        """The reply that is playing, and how far into it the loudspeaker has taken."""
+        if self._playing is None:
+            return None
+        return self._playing.reply, (self._started_at + self._loudspeaker.queue.taken) / self._rate
+
     def hold(self, reply: int) -> None:
         self._tracks[reply] = _Track(reply, self._rate)
 
@@ -130,15 +123,13 @@ class Playout:
             while True:
                 await self._active.wait()
                 await asyncio.sleep(REPORT_SECONDS)
-                if self._playing and (progress := self._progress(self._playing)):
+                if progress := self.progress():
                     report(progress)
 
-    def _append(self, track: _Track, samples: Samples) -> None:
-        track.append(samples, keep_before=round(REWIND_SECONDS * self._rate))
-        if track is self._playing:
-            self._loudspeaker.queue.append(samples)
-
-    def _progress(self, track: _Track) -> Played | None:
+    def progress(self) -> Played | None:
+        """News of the reply that is playing, if there is any. `run` asks for it continually."""
+        if (track := self._playing) is None:
+            return None
         before, track.played = track.played, self._started_at + self._loudspeaker.queue.taken
         self._advanced.set()
         track.dry = track.played > 0 and not track.unplayed
@@ -146,3 +137,8 @@ class Playout:
         if not finished and track.played == before:
             return None
         return Played(track.reply, track.played / self._rate, finished, track.underruns)
+
+    def _append(self, track: _Track, samples: Samples) -> None:
+        track.append(samples, keep_before=round(REWIND_SECONDS * self._rate))
+        if track is self._playing:
+            self._loudspeaker.queue.append(samples)

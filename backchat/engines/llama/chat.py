@@ -48,10 +48,12 @@ class TextSampler:
 
 
 class LlamaChat:
-    def __init__(self, path: Path, settings: LlmSettings, threads: int, gate: Gate) -> None:
+    def __init__(
+        self, path: Path, settings: LlmSettings, threads: int, gate: Gate, gpu: int | None = None
+    ) -> None:
         self._settings = settings
         with ExitStack() as undo:
-            self.model = Model(path)
+            self.model = Model(path, gpu)
             undo.callback(self.model.close)
             if settings.context > self.model.trained_context:
                 raise InputError(

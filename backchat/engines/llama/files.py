@@ -27,6 +27,12 @@ def _choose(quantisation: str | None, listing: Sequence[str]) -> list[str]:
     return [] if quantisation else choose_checkpoint(listing)
 
 
+def locate(name: str) -> tuple[str, Layout]:
+    """Splits `owner/repo:Q8_0` into the repo and a layout that picks that quantisation."""
+    match = _QUANTISED_REPO.fullmatch(name)
+    return (match[1], _layout(match[2])) if match else (name, _layout())
+
+
 def _layout(quantisation: str | None = None) -> Layout:
     anything = "a .gguf file, or model.safetensors with config.json and tokenizer.json"
     return Layout(
@@ -36,9 +42,7 @@ def _layout(quantisation: str | None = None) -> Layout:
 
 def fetch(store: ModelStore, settings: LlmSettings) -> Path:
     if settings.model:
-        match = _QUANTISED_REPO.fullmatch(settings.model)
-        name, quantisation = match.groups() if match else (settings.model, None)
-        files = store.files("llm.model", name, _layout(quantisation))
+        files = store.files("llm.model", *locate(settings.model))
     else:
         fallback = partial(store.files, "llm.model", FALLBACK_REPO, _layout())
         consequence = f"the much weaker {FALLBACK_REPO} answers instead (llm.model names another)"

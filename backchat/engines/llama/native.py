@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -52,11 +52,15 @@ def gpu_backend() -> str | None:
 class Model:
     """Weights and vocabulary. The vocabulary's methods are safe on any thread."""
 
-    def __init__(self, path: Path, *, gpu: bool = True, vocabulary_only: bool = False) -> None:
-        backend = gpu_backend() if gpu else None
+    def __init__(self, path: Path, gpu: int | None = None, *, vocabulary_only: bool = False) -> None:
+        """All layers go to GPU number `gpu`, or stay on the CPU if it is None."""
         _start_backend()
+        backend = None if gpu is None else gpu_backend()
         parameters = llama_cpp.llama_model_default_params()
         parameters.n_gpu_layers = -1 if backend else 0
+        if gpu is not None:
+            parameters.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE
+            parameters.main_gpu = gpu
         parameters.vocab_only = vocabulary_only
         _errors.clear()
         _offloads.clear()
@@ -76,10 +80,13 @@ class Model:
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocabulary)
 
     def __str__(self) -> str:
-        name = ctypes.create_string_buffer(128)
-        llama_cpp.llama_model_meta_val_str(self.handle, b"general.name", name, len(name))
-        label = name.value.decode(errors="replace") or self.path.name
-        return f"{label} on llama.cpp ({self.backend}, {self.gpu_layers} layers offloaded)"
+        name = self.metadata("general.name") or self.path.name
+        return f"{name} on llama.cpp ({self.backend}, {self.gpu_layers} layers offloaded)"
+
+    def metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
+        return value.value.decode(errors="replace")
 
     @property
     def chat_template(self) -> str | None:
@@ -125,10 +132,17 @@ class Run:
     wants_logits: bool
 
 
+Embed = Callable[[int], NDArray[np.float32]]
+"""Gives a token's input vector, for a model that does not hold them itself."""
+
+
 class Context:
     """The attention cache of `sequences` sequences, each up to `length` tokens. For one thread only."""
 
-    def __init__(self, model: Model, length: int, sequences: int, batch: int, threads: int) -> None:
+    def __init__(
+        self, model: Model, length: int, sequences: int, batch: int, threads: int, embed: Embed | None = None
+    ) -> None:
+        self._embed = embed
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = -(-length // 256) * 256 * sequences
         parameters.n_seq_max = sequences
@@ -160,7 +174,7 @@ class Context:
         rows = []
         for run in runs:
             for position, token in enumerate(run.tokens, run.position):
-                row = llama_cpp.llama_batch_ext_add_token(self._entries, run.sequence, token)
+                row = self._add(run.sequence, token)
                 if row < 0:
                     raise BackchatError(f"llama.cpp refused token {token} (code {row})")
                 llama_cpp.llama_batch_ext_set_pos(
@@ -172,6 +186,15 @@ class Context:
         if code := llama_cpp.llama_process(self.handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._entries):
             raise BackchatError(f"llama.cpp failed to decode (code {code}): {_first_error()}")
         return rows
+
+    def _add(self, sequence: int, token: int) -> int:
+        if self._embed is None:
+            return int(llama_cpp.llama_batch_ext_add_token(self._entries, sequence, token))
+        vector = self._embed(token)
+        embedding = llama_cpp.llama_embd(
+            vector.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(vector)
+        )
+        return int(llama_cpp.llama_batch_ext_add_embd(self._entries, sequence, embedding))
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """A view, valid until the next `decode`."""

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 
-from backchat.engines.llama.native import Context, Model, Run
+from backchat.engines.llama.native import Context, Embed, Model, Run
 from backchat.errors import BackchatError
 from backchat.pipeline.gate import Deadline, Gate
 
@@ -46,9 +46,12 @@ class _Stream:
 
 
 class Scheduler:
-    def __init__(self, model: Model, length: int, slots: int, threads: int, gate: Gate) -> None:
+    def __init__(
+        self, model: Model, length: int, slots: int, threads: int, gate: Gate, embed: Embed | None = None
+    ) -> None:
         on_gpu = model.gpu_layers > 0
-        self._context = Context(model, length, slots, max(slots, GPU_BATCH if on_gpu else CPU_BATCH), threads)
+        batch = max(slots, GPU_BATCH if on_gpu else CPU_BATCH)
+        self._context = Context(model, length, slots, batch, threads, embed)
         self._gate = Gate() if on_gpu else gate
         self._slots = [_Slot(sequence) for sequence in range(slots)]
         self._streams: list[_Stream] = []

@@ -37,15 +37,16 @@ class _Reading:
 
 
 class Whisper:
-    def __init__(self, folder: Path, language: str, threads: int, gate: Gate) -> None:
+    def __init__(self, folder: Path, language: str, threads: int, gate: Gate, gpu: int | None = None) -> None:
+        where = {"compute_type": "int8"} if gpu is None else {"device": "cuda", "device_index": gpu}
         try:
-            self._model = ctranslate2.models.Whisper(str(folder), compute_type="int8", intra_threads=threads)
+            self._model = ctranslate2.models.Whisper(str(folder), intra_threads=threads, **where)
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"asr.model: cannot load {folder}: {error}") from error
         self._tokenizer.encode_special_tokens = True
         self._task = self._token_ids("startoftranscript", *self._language_tokens(language), "notimestamps")
-        self._worker = Worker("whisper", gate)
+        self._worker = Worker("whisper", gate if gpu is None else Gate())
 
     async def transcribe(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
         jobs = (partial(self.read, piece, hints) for piece in _pieces(samples))

@@ -1,21 +1,24 @@
-"""Builds engines from settings: the only place that knows both the engines and the agent."""
+"""Fetches, loads and warms the engines that the settings ask for."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 import psutil
 
 from backchat.agent.listener import Ears
+from backchat.assembly import needs
 from backchat.audio_io.audio import LISTENING_RATE, silence
 from backchat.config.settings import Settings, TtsSettings
-from backchat.engines import piper, smart_turn
+from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama import files as llama_files
 from backchat.engines.llama.chat import LlamaChat
+from backchat.engines.moshi import files as moshi_files
+from backchat.engines.orpheus import files as orpheus_files
+from backchat.engines.orpheus.backbone import Backbone
 from backchat.engines.remote_llm import RemoteLlm
 from backchat.engines.silero import Silero
 from backchat.engines.store import ModelStore
@@ -23,7 +26,7 @@ from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.errors import InputError, Notify, PromptTooLong
 from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.interfaces import LanguageModel, Message, Voice
+from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Message, Voice
 from backchat.pipeline.line import render_line
 from backchat.threads import in_thread
 
@@ -39,29 +42,21 @@ E = TypeVar("E", bound=_Closable)
 
 @dataclass(frozen=True)
 class Engines:
-    """Loaded once, and shared by every conversation."""
+    """Loaded once, and shared by every conversation. Moshi alone has no other engine."""
 
     settings: Settings
-    llm: LanguageModel
-    voice: Voice
+    llm: LanguageModel | None
+    voice: Voice | None
     ears: Ears | None
-
-
-def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Path | None]]:
-    """For each model that these settings use, the call that gets its files."""
-    return {
-        "asr": partial(whisper_files.fetch, store, settings.asr),
-        "llm": (lambda: None) if settings.llm.url else partial(llama_files.fetch, store, settings.llm),
-        "tts": partial(piper.fetch, store, settings.tts),
-        "turn": partial(smart_turn.fetch, store, settings.turn),
-    }
+    duplex: DuplexModel | None = None
 
 
 class Loader:
-    """Fetches, loads and warms engines, away from the event loop. `open_loader` closes them all."""
+    """Its work is done away from the event loop. `open_loader` closes all that it has loaded."""
 
     def __init__(self, settings: Settings, notify: Notify, closing: AsyncExitStack) -> None:
         self._settings = settings
+        self._notify = notify
         self._store = ModelStore(settings.runtime.model_dir, notify)
         self._threads = settings.runtime.threads
         self._gate = Gate(max(1, (psutil.cpu_count(logical=False) or 1) // self._threads))
@@ -69,9 +64,17 @@ class Loader:
         self.loaded: list[_Closable] = []
 
     async def engines(self, *, listen: bool = True) -> Engines:
+        settings = self._settings
+        if settings.duplex.mode == "alone":
+            return Engines(settings, None, None, None, await self.duplex())
+        await self._check(voice=True, duplex=True)
+        placement.whisper_gpu(settings.asr.device, None)
         llm = await self.llm()
         voice = await self.voice()
-        return Engines(self._settings, llm, voice, await self.ears() if listen else None)
+        ears = await self.ears() if listen else None
+        return Engines(
+            settings, llm, voice, ears, await self.duplex() if settings.duplex.mode == "chain" else None
+        )
 
     async def llm(self) -> LanguageModel:
         settings = self._settings.llm
@@ -81,32 +84,76 @@ class Loader:
             self._closing.push_async_callback(remote.aclose)
             await remote.connect()
         else:
+            # On a laptop the CPU is no surprise, so only an `auto` that was spelled out is worth a notice.
+            notify = self._notify if "device" in settings.model_fields_set else None
+            gpu = placement.llama_gpu("llm.device", settings.device, notify)
             path = await in_thread(partial(llama_files.fetch, self._store, settings))
-            llm = await self._load(partial(LlamaChat, path, settings, self._threads, self._gate))
+            llm = await self._load(partial(LlamaChat, path, settings, self._threads, self._gate, gpu))
         try:
             await llm.prepare([Message("system", self._settings.agent.instructions)])
         except PromptTooLong as error:
             raise InputError(f"agent.instructions leave no room for a conversation: {error}") from None
         return llm
 
-    async def voice(self, settings: TtsSettings | None = None) -> Voice:
-        settings = settings or self._settings.tts
+    async def voice(self) -> Voice:
+        settings = self._settings.tts
+        if settings.engine == "piper":
+            return await self.piper(settings)
+        await self._check(voice=True)
+        folder = await in_thread(partial(orpheus_files.fetch_codec, self._store, settings))
+        backbone = await self.orpheus_backbone()
+        device = placement.torch_device("tts.codec_device", settings.codec_device, self._notify)
+        from backchat.engines.orpheus.snac import Snac
+        from backchat.engines.orpheus.voice import OrpheusVoice
+
+        codec = await self._load(partial(Snac, folder, device, self._threads, self._gate))
+        voice = OrpheusVoice(backbone, codec, self._notify)
+        await voice.warm_up()
+        return voice
+
+    async def piper(self, settings: TtsSettings) -> Voice:
         folder = await in_thread(partial(piper.fetch, self._store, settings))
         voice = await self._load(partial(piper.Piper, folder, settings.speed, self._threads, self._gate))
         await render_line(voice, "Hello.", LISTENING_RATE)
         return voice
 
+    async def orpheus_backbone(self) -> Backbone:
+        settings = self._settings.tts
+        orpheus_files.check_voice(settings)
+        gpu = placement.llama_gpu("tts.device", settings.device, self._notify)
+        files = await in_thread(partial(orpheus_files.fetch, self._store, settings))
+        return await self._load(
+            partial(Backbone, files, settings, self._threads, self._gate, gpu, self._notify)
+        )
+
+    async def duplex(self) -> DuplexModel:
+        settings = self._settings.duplex
+        await self._check(duplex=True)
+        device = placement.torch_device("duplex.device", settings.device, self._notify)
+        if settings.device == "auto" and device != "cpu":
+            self._notify(f"duplex.device is auto, and Moshi runs on {device}.")
+        files = await in_thread(partial(moshi_files.fetch, self._store, settings))
+        from backchat.engines.moshi import engine, weights
+
+        return await self._load(
+            lambda: engine.Moshi(weights.load(files, device), settings, self._threads, self._gate)
+        )
+
     async def ears(self) -> Ears:
         settings, threads, gate = self._settings, self._threads, self._gate
         second = silence(LISTENING_RATE)
+        gpu = placement.whisper_gpu(settings.asr.device, self._notify)
         folder = await in_thread(partial(whisper_files.fetch, self._store, settings.asr))
-        recogniser = await self._load(partial(Whisper, folder, settings.asr.language, threads, gate))
+        recogniser = await self._load(partial(Whisper, folder, settings.asr.language, threads, gate, gpu))
         await recogniser.transcribe(second, (), Deadline.now())
         turn_model = None
         if path := await in_thread(partial(smart_turn.fetch, self._store, settings.turn)):
             turn_model = await self._load(partial(smart_turn.SmartTurn, path, threads, gate))
             await turn_model.finished(second, Deadline.now())
         return Ears(await self._load(Silero), recogniser, turn_model)
+
+    async def _check(self, *, voice: bool = False, duplex: bool = False) -> None:
+        await in_thread(partial(needs.check, self._settings, self._store, voice=voice, duplex=duplex))
 
     async def _load(self, build: Callable[[], E]) -> E:
         engine = await in_thread(build, discard=lambda late: late.close())

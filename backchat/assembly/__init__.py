@@ -1,0 +1,1 @@
+"""Builds engines from settings: the only layer that knows both the engines and the agent."""

@@ -1,0 +1,62 @@
+"""What a set of settings needs: files, packages, devices and memory. All but the files are checked first."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from backchat.config.settings import Settings
+from backchat.engines import piper, placement, smart_turn
+from backchat.engines.llama import files as llama_files
+from backchat.engines.moshi import files as moshi_files
+from backchat.engines.orpheus import files as orpheus_files
+from backchat.engines.store import ModelStore
+from backchat.engines.whisper import files as whisper_files
+from backchat.errors import BackchatError
+
+
+def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Path | None]]:
+    """For each model that these settings use, the call that gets its files."""
+    found: dict[str, Callable[[], Path | None]] = {}
+    if settings.duplex.mode != "alone":
+        found["asr"] = partial(whisper_files.fetch, store, settings.asr)
+        found["llm"] = (lambda: None) if settings.llm.url else partial(llama_files.fetch, store, settings.llm)
+        if settings.tts.engine == "orpheus":
+            found["tts"] = lambda: orpheus_files.fetch(store, settings.tts).original
+            found["codec"] = partial(orpheus_files.fetch_codec, store, settings.tts)
+        else:
+            found["tts"] = partial(piper.fetch, store, settings.tts)
+        found["turn"] = partial(smart_turn.fetch, store, settings.turn)
+    if settings.duplex.mode != "off":
+        found["duplex"] = lambda: moshi_files.fetch(store, settings.duplex).lm.parent
+    return found
+
+
+def check(settings: Settings, store: ModelStore, *, voice: bool, duplex: bool) -> None:
+    """Refuse, before gigabytes are downloaded, a voice or a duplex model that could not run here."""
+    orpheus = voice and settings.tts.engine == "orpheus"
+    moshi = duplex and settings.duplex.mode != "off"
+    if orpheus:
+        placement.require_extra("orpheus", "torch", "snac")
+        orpheus_files.check_voice(settings.tts)
+    if moshi:
+        placement.require_extra("moshi", "torch", "moshi", "sentencepiece")
+
+    wanted: dict[str, dict[str, int]] = defaultdict(dict)
+    if moshi:
+        device = placement.torch_device("duplex.device", settings.duplex.device, None)
+        wanted[device]["Moshi"] = moshi_files.memory_needed(store, settings.duplex)
+    if orpheus:
+        placement.torch_device("tts.codec_device", settings.tts.codec_device, None)
+        gpu = placement.llama_gpu("tts.device", settings.tts.device, None)
+        # Only torch can say how much is free on a GPU.
+        if gpu is None or placement.torch_device("", "auto", None).startswith("cuda"):
+            device = "cpu" if gpu is None else f"cuda:{gpu}"
+            wanted[device]["Orpheus"] = orpheus_files.memory_needed(store, settings.tts)
+    for device, models in wanted.items():
+        if sum(models.values()) > (room := placement.memory_of(device)):
+            sizes = " and ".join(f"{name} needs {size / 1e9:.1f} GB" for name, size in models.items())
+            raise BackchatError(
+                f"{sizes}, but {device} has {room / 1e9:.1f} GB. Lower duplex.slots or tts.slots, "
+                "or name a smaller model, such as duplex.model=kyutai/moshiko-pytorch-q8."
+            )

@@ -1,0 +1,1 @@
+"""Moshi and its codec Mimi, on the `moshi` package."""

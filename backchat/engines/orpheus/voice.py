@@ -1,0 +1,139 @@
+"""Orpheus as a voice: one stage writes frames, and the next turns them into audio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from functools import partial
+
+import numpy as np
+
+from backchat.audio_io.audio import Audio, Samples, rms, silence
+from backchat.engines.orpheus.backbone import Backbone
+from backchat.engines.orpheus.snac import CONTEXT_FRAMES, Snac, Window
+from backchat.engines.orpheus.tokens import FRAME_SAMPLES, FRAME_SECONDS, RATE, Frame
+from backchat.errors import Notify
+from backchat.pipeline.channel import Bound
+from backchat.pipeline.gate import Deadline
+from backchat.pipeline.graph import Flow
+from backchat.pipeline.speech import SPEECH_BOUND, Speech
+
+FRAME_BOUND = Bound(24)
+WINDOWS = (1, 2, 4, 8, 16)
+# Orpheus opens each line with up to 0.7 s of faint noise.
+AUDIBLE_RMS = 0.01
+MOST_TRIMMED_FRAMES = 12
+LEAD_IN = RATE // 50
+# A slow machine gathers a whole clause, or this much of one, before any of it plays.
+MOST_GATHERED_SECONDS = 12
+FEWEST_TIMED_FRAMES = 3
+
+Step = str | Frame | None
+"""What passes between the stages: a line's opening, with its clause if it begins one; its frames; None."""
+
+
+class OrpheusVoice:
+    def __init__(self, backbone: Backbone, codec: Snac, notify: Notify) -> None:
+        self.speed = float("inf")
+        """Seconds of speech written per second, as last measured."""
+        self._backbone = backbone
+        self._codec = codec
+        self._notify = notify
+        self._warned = False
+
+    def __str__(self) -> str:
+        return f"{self._backbone.model}, SNAC on {self._codec.device}"
+
+    def speak(self, clauses: Flow[str], deadline: Deadline) -> Flow[Speech]:
+        frames = clauses.through(partial(self._write, deadline), FRAME_BOUND)
+        return frames.through(partial(self._decode, deadline), SPEECH_BOUND)
+
+    async def warm_up(self) -> None:
+        """Also measures the speed, so that even the first reply is gathered if it has to be."""
+        async with aclosing(self._timed_frames("Hello there.", Deadline.now())) as stream:
+            frames = [frame for _ in range(CONTEXT_FRAMES + 2) if (frame := await anext(stream, None))]
+        if frames:
+            await self._codec.decode(Window(frames, 0, 0), Deadline.now())
+
+    async def _write(self, deadline: Deadline, clauses: AsyncIterator[str]) -> AsyncIterator[Step]:
+        async for clause in clauses:
+            for index, part in enumerate(self._backbone.parts(clause)):
+                yield "" if index else clause
+                async with aclosing(self._timed_frames(part, deadline)) as frames:
+                    async for frame in frames:
+                        yield frame
+                yield None
+
+    async def _timed_frames(self, text: str, deadline: Deadline) -> AsyncGenerator[Frame, None]:
+        """Only time spent waiting for the model counts: not the prompt's, nor the loudspeaker's."""
+        clock = asyncio.get_running_loop().time
+        timed, waited = 0, 0.0
+        async with aclosing(self._backbone.frames(text, deadline)) as frames:
+            asked = None
+            async for frame in frames:
+                if asked is not None:
+                    timed, waited = timed + 1, waited + clock() - asked
+                if timed >= FEWEST_TIMED_FRAMES:
+                    self._note_speed(timed * FRAME_SECONDS / max(waited, 1e-6))
+                yield frame
+                asked = clock()
+
+    def _note_speed(self, speed: float) -> None:
+        self.speed = speed
+        if speed < 1 and not self._warned:
+            self._warned = True
+            self._notify(
+                f"Orpheus runs at {speed:.2f} times real time here, so speech will pause between clauses. "
+                "Use a GPU (tts.device), or tts.engine=piper."
+            )
+
+    async def _decode(self, deadline: Deadline, steps: AsyncIterator[Step]) -> AsyncIterator[Speech]:
+        runs_dry = Deadline.now()
+        async for opening in steps:
+            text, gathered = str(opening), silence(0)
+            async for samples in _without_leading_silence(self._line_audio(steps, runs_dry, deadline)):
+                gathered = np.concatenate([gathered, samples])
+                if self.speed >= 1 or len(gathered) >= MOST_GATHERED_SECONDS * RATE:
+                    runs_dry.extend(len(gathered) / RATE)
+                    yield Speech(Audio(gathered, RATE), text)
+                    text, gathered = "", silence(0)
+            if text or len(gathered):
+                runs_dry.extend(len(gathered) / RATE)
+                yield Speech(Audio(gathered, RATE), text)
+
+    async def _line_audio(
+        self, steps: AsyncIterator[Step], runs_dry: Deadline, deadline: Deadline
+    ) -> AsyncIterator[Samples]:
+        frames: list[Frame] = []
+        before = 0
+        while isinstance(frame := await anext(steps), tuple):
+            frames.append(frame)
+            if len(frames) - before - CONTEXT_FRAMES >= self._window(runs_dry):
+                yield await self._codec.decode(Window(frames, before, CONTEXT_FRAMES), deadline)
+                frames = frames[-2 * CONTEXT_FRAMES :]
+                before = len(frames) - CONTEXT_FRAMES
+        if frames:
+            yield await self._codec.decode(Window(frames, before, 0), deadline)
+
+    def _window(self, runs_dry: Deadline) -> int:
+        """A long window wastes less on context, but must be written before the audio in hand runs out."""
+        if self.speed < 1:
+            return WINDOWS[-1]
+        in_hand = (runs_dry.at - asyncio.get_running_loop().time()) / FRAME_SECONDS
+        return max((size for size in WINDOWS if size <= in_hand), default=1)
+
+
+async def _without_leading_silence(pieces: AsyncIterator[Samples]) -> AsyncIterator[Samples]:
+    quiet = silence(0)
+    async for piece in pieces:
+        quiet = np.concatenate([quiet, piece])
+        levels = [rms(frame) for frame in quiet.reshape(-1, FRAME_SAMPLES)[: MOST_TRIMMED_FRAMES + 1]]
+        loud = next((index for index, level in enumerate(levels) if level > AUDIBLE_RMS), None)
+        if loud is not None:
+            quiet = quiet[max(0, loud * FRAME_SAMPLES - LEAD_IN) :]
+        if loud is not None or len(levels) > MOST_TRIMMED_FRAMES:
+            break
+    # A line that never gets loud is a whisper, and is kept whole.
+    if len(quiet):
+        yield quiet
+    async for piece in pieces:
+        yield piece
