@@ -1,6 +1,7 @@
 """The Moshi engine: the real `moshi` package, real Mimi weights and a tiny language model."""
 
 import asyncio
+import dataclasses
 import json
 from contextlib import closing
 from pathlib import Path
@@ -124,6 +125,12 @@ async def test_a_seed_repeats_a_conversation_after_a_reset(loaded):
         again = await run(stream, [QUIET] * 5)
     assert len(first[0]) == 5 * 1920 and first[1] == again[1] != second[1]
     np.testing.assert_allclose(first[0], again[0], atol=1e-5)
+
+
+def test_the_users_sampling_settings_win_over_the_checkpoints(loaded):
+    with start(dataclasses.replace(loaded, sampling={"temp": 0.5, "top_k": 9}), top_k=7) as moshi:
+        generator = moshi._batch.generator
+    assert (generator.temp, generator.top_k, generator.temp_text, generator.top_k_text) == (0.5, 7, 0.7, 25)
 
 
 def variant(tiny, folder, name, state, **config):

@@ -21,13 +21,7 @@ from backchat.pipeline.playout import Output
 class Runner:
     """Its timeline starts when it is made, and `close` ends every task that it started."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        ears: Ears | None,
-        emit: Callable[[Event], None],
-        clock: Callable[[], float] | None = None,
-    ) -> None:
+    def __init__(self, settings: Settings, ears: Ears | None, emit: Callable[[Event], None]) -> None:
         self.core = Core(settings, has_turn_model=bool(ears and ears.turn_model))
         self.listeners: dict[str, Listener] = {}
         self._settings = settings
@@ -36,7 +30,7 @@ class Runner:
         self._characters: dict[str, Character] = {}
         self._loop = asyncio.get_running_loop()
         began = self._loop.time()
-        self._clock = clock or (lambda: self._loop.time() - began)
+        self.clock: Callable[[], float] = lambda: self._loop.time() - began
         self._inbox: deque[inbox.Observation] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._generating: dict[int, asyncio.Task[None]] = {}
@@ -85,7 +79,7 @@ class Runner:
             return
         try:
             while self._inbox:
-                for decision in self.core.step(self._clock(), self._inbox[0]):
+                for decision in self.core.step(self.clock(), self._inbox[0]):
                     if isinstance(decision, Event):
                         self._emit(decision)
                     else:

@@ -1,9 +1,8 @@
 """One user talking with one character."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, closing
 from typing import Self
 
 from backchat.agent import inbox
@@ -98,46 +97,36 @@ async def open_conversation(
 ) -> AsyncIterator[Conversation]:
     settings = engines.settings
     events: Channel[Event] = Channel(UNREAD_EVENTS)
-    early_notices: list[str] = []
-    runner: Runner | None = None
-
-    def notify(message: str) -> None:
-        if runner:
-            runner.post(Trouble(message))
-        else:
-            early_notices.append(message)
-
-    with ExitStack() as closing:
-        microphone, loudspeaker = closing.enter_context(open_devices(notify))
+    runner = Runner(settings, engines.ears, events.push)
+    runner.over.add_done_callback(lambda _: events.close())
+    async with AsyncExitStack() as scope:
+        microphone, loudspeaker = scope.enter_context(open_devices(lambda text: runner.post(Trouble(text))))
         duplex = None
         if engines.duplex:
-            stream = closing.enter_context(contextlib.closing(engines.duplex.stream()))
+            stream = scope.enter_context(closing(engines.duplex.stream()))
             live = isinstance(microphone, CardMicrophone)
             duplex = DuplexOutput(CHARACTER, stream, loudspeaker, settings, live_input=live)
+            runner.clock = duplex.clock or runner.clock
             microphone = microphone or SilentMicrophone()  # Moshi steps on a microphone's clock
+        scope.push_async_callback(runner.close)
+
         output = duplex or Playout(loudspeaker, settings.audio.buffer)
-        runner = Runner(settings, engines.ears, events.push, duplex.clock if duplex else None)
-        runner.over.add_done_callback(lambda _: events.close())
-        try:
-            for message in early_notices:
-                notify(message)
-            if engines.llm and engines.voice:
-                agent = settings.agent
-                parts = (
-                    engines.llm,
-                    engines.voice,
-                    output,
-                    agent.first_clause_words,
-                    text_stages,
-                    speech_stages,
-                )
-                runner.add_character(Character(CHARACTER, agent.instructions, *parts))
-            else:
-                runner.add_improviser(CHARACTER, output)
-            if microphone:
-                runner.add_microphone(PLAYER, CHARACTER, microphone, duplex)
-            await asyncio.sleep(0)  # the devices start now, at the timeline's zero
-            yield Conversation(runner, events, settings, duplex)
-        finally:
-            await runner.close()
+        if engines.llm and engines.voice:
+            character = Character(
+                name=CHARACTER,
+                instructions=settings.agent.instructions,
+                llm=engines.llm,
+                voice=engines.voice,
+                output=output,
+                first_clause_words=settings.agent.first_clause_words,
+                text_stages=text_stages,
+                speech_stages=speech_stages,
+            )
+            runner.add_character(character)
+        else:
+            runner.add_improviser(CHARACTER, output)
+        if microphone:
+            runner.add_microphone(PLAYER, CHARACTER, microphone, duplex)
+        await asyncio.sleep(0)  # the devices start now, at the timeline's zero
+        yield Conversation(runner, events, settings, duplex)
     runner.raise_failure()

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Protocol, TypeVar
 
 import psutil
@@ -103,6 +104,7 @@ class Loader:
         folder = await in_thread(partial(orpheus_files.fetch_codec, self._store, settings))
         backbone = await self.orpheus_backbone()
         device = placement.torch_device("tts.codec_device", settings.codec_device, self._notify)
+        await in_thread(partial(import_module, "snac"))  # slow enough to delay a Ctrl-C
         from backchat.engines.orpheus.snac import Snac
         from backchat.engines.orpheus.voice import OrpheusVoice
 
@@ -133,6 +135,7 @@ class Loader:
         if settings.device == "auto" and device != "cpu":
             self._notify(f"duplex.device is auto, and Moshi runs on {device}.")
         files = await in_thread(partial(moshi_files.fetch, self._store, settings))
+        await in_thread(partial(import_module, "moshi.models"))
         from backchat.engines.moshi import engine, weights
 
         return await self._load(

@@ -1,19 +1,29 @@
 """`backchat models pull` and `backchat models list`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from rich.filesize import decimal
 
-from backchat.assembly.needs import fetchers
+from backchat.assembly.needs import check, fetchers
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
-from backchat.engines.store import ModelStore, NotFetched
+from backchat.engines.store import HubError, ModelStore, NotFetched
+from backchat.errors import BackchatError
 from backchat.threads import in_thread
 
 
 async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None:
     store = ModelStore(settings.runtime.model_dir, notify, mode)
+    if mode == "pull":
+        try:
+            await in_thread(partial(check, settings, store, voice=True, duplex=True))
+        except HubError:
+            raise
+        except BackchatError as error:
+            # They may be wanted for another machine.
+            notify(f"these models will not run here as it is: {error}")
     for stage, fetch in fetchers(settings, store).items():
         try:
             path = await in_thread(fetch)

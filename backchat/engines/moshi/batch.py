@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,10 +49,7 @@ class Batch:
         self._forced_text = torch.full((self._size,), FREE, device=self._device)
         self.generator = LMGen(
             weights.lm,
-            temp=settings.temperature,
-            top_k=settings.top_k,
-            temp_text=settings.text_temperature,
-            top_k_text=settings.text_top_k,
+            **_sampling(settings, weights.sampling),
             on_text_hook=lambda sampled: _overwrite(sampled, self._forced_text),
             on_audio_hook=lambda sampled: _overwrite(sampled, self._forced_audio),
             support_out_of_sync=True,
@@ -108,6 +106,19 @@ class Batch:
     def _frames(self, frames: dict[int, Samples]) -> torch.Tensor:
         stacked = np.stack([frames.get(row, silence(DUPLEX_FRAME)) for row in range(self._size)])
         return torch.from_numpy(stacked)[:, None].to(self._device)
+
+
+def _sampling(settings: DuplexSettings, recommended: dict[str, Any]) -> dict[str, Any]:
+    """What the user set, or else what the checkpoint recommends, or else the default."""
+    names = {
+        "temp": "temperature",
+        "top_k": "top_k",
+        "temp_text": "text_temperature",
+        "top_k_text": "text_top_k",
+    }
+    ours = {theirs: getattr(settings, name) for theirs, name in names.items()}
+    unset = {theirs for theirs, name in names.items() if name not in settings.model_fields_set}
+    return ours | {theirs: recommended[theirs] for theirs in unset & recommended.keys()}
 
 
 def _overwrite(sampled: torch.Tensor, forced: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Loads Moshi's language model, Mimi and the text tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from moshi.models import LMModel, MimiModel, loaders
@@ -24,6 +25,8 @@ class Weights:
     lm: LMModel
     mimi: MimiModel
     words: SentencePieceProcessor
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """What the checkpoint recommends, under the names of `LMGen`'s arguments."""
 
 
 def load(files: MoshiFiles, device: str) -> Weights:
@@ -34,6 +37,7 @@ def load(files: MoshiFiles, device: str) -> Weights:
             _load_lm(files, device),
             loaders.get_mimi(files.mimi, device=device, num_codebooks=BOOKS),
             SentencePieceProcessor(str(files.tokenizer)),
+            (files.config or {}).get("lm_gen_config", {}),
         )
     except Exception as error:
         reason = " ".join(describe(error).split())[:300]
