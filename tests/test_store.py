@@ -94,6 +94,16 @@ def test_a_download_that_broke_off_is_finished_next_time(hub, part):
     assert hub.llm("a/b") == hub.llm("a/b", mode="look") == "m-00001-of-00002.gguf"
 
 
+def test_what_a_killed_download_left_is_removed_once_the_file_is_whole(hub):
+    blobs = hub.folder / "hub" / "models--a--b" / "blobs"
+    blobs.mkdir(parents=True)
+    for name in ("done", "done.1a2b.incomplete", "busy.3c4d.incomplete"):
+        (blobs / name).touch()
+    hub.repos["a/b"] = ["m.gguf"]
+    hub.llm("a/b")
+    assert sorted(path.name for path in blobs.iterdir()) == ["busy.3c4d.incomplete", "done"]
+
+
 def test_a_models_size_is_known_without_downloading_it(hub, monkeypatch):
     sizes = {"m-Q4_K_M.gguf": 7, "m-Q8_0.gguf": 9}
     hub.repos["a/b"] = list(sizes)

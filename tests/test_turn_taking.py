@@ -118,6 +118,8 @@ async def test_a_very_short_answer_is_answered_as_soon_as_a_long_one():
         ("I would like to.", 0.9, 0.15, 0.9),
         ("Book, um,", 1.3, 0.15, None),
         ("Wait.", 1.0, 0.15, None),
+        ("What?", 0.7, 0.15, None),
+        ("Can you?", 0.5, 0.01, 0.9),
     ],
 )
 @in_virtual_time

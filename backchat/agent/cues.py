@@ -6,6 +6,8 @@ from pathlib import Path
 
 import regex
 
+from backchat.pipeline.speech import split_words
+
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}']+")
 _TRAILS_OFF = regex.compile(r"(?:\.\.\.|[…,;:，、\-–—])\W*\Z")
 _ASKS = regex.compile(r"[?？؟]\W*\Z")
@@ -56,7 +58,9 @@ class Cues:
         last = "".join(words_of(text)[-1:])
         # Each row: the turn model says finished; there is no turn model; it says unfinished.
         if _ASKS.search(text):
-            row = (0.25, 0.5, 1.0) if last in self.seldom_last else (0.0, 0.1, 0.4)
+            # "What?" and "Can you?" are also how Whisper writes the beginning of a question.
+            may_go_on = last in self.seldom_last or len(split_words(text)) < 3
+            row = (0.35, 0.5, 1.0) if may_go_on else (0.0, 0.1, 0.4)
         elif last in self.seldom_last:
             row = (0.7, 1.0, 1.0)
         else:

@@ -146,7 +146,7 @@ class ModelStore:
         return self._cached(name, layout)
 
     def _cached(self, repo: str, layout: Layout) -> list[Path]:
-        snapshots = (self._hub_cache / f"models--{repo.replace('/', '--')}").glob("snapshots/*")
+        snapshots = self._cache_of(repo).glob("snapshots/*")
         newest_first = sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
         return next(filter(None, (_choose_in(snapshot, layout) for snapshot in newest_first)), [])
 
@@ -164,7 +164,15 @@ class ModelStore:
 
         with _asking_hub(setting, repo):
             names = self._listing(setting, repo, layout)
-            return [Path(hf_hub_download(repo, name, cache_dir=self._hub_cache)) for name in names]
+            paths = [Path(hf_hub_download(repo, name, cache_dir=self._hub_cache)) for name in names]
+        # A download that was killed leaves its part behind for good, and that may be gigabytes.
+        for part in self._cache_of(repo).glob("blobs/*.incomplete"):
+            if part.with_name(part.name.partition(".")[0]).exists():
+                part.unlink(missing_ok=True)
+        return paths
+
+    def _cache_of(self, repo: str) -> Path:
+        return self._hub_cache / f"models--{repo.replace('/', '--')}"
 
 
 @contextmanager
