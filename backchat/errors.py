@@ -19,6 +19,11 @@ class PromptTooLong(InputError):
     """The messages leave the LLM no room for a reply."""
 
 
+class ModelsClosed(BackchatError):
+    def __init__(self) -> None:
+        super().__init__("the models were closed while still in use: end conversations before their Agent")
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `wrong`, or nothing if none is near."""
     nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.5)

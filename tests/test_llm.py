@@ -110,6 +110,15 @@ async def test_fifty_cancellations_leave_the_next_request_unharmed(load):
         assert llm.scheduler._streams == []
 
 
+async def test_using_a_closed_model_is_an_error_and_not_a_crash_or_a_hang(load):
+    with load(**GREEDY) as llm:
+        begun = await llm.generate([Message("user", STORY)], Deadline.now())
+        await anext(begun)
+    for use in (anext(begun), answer(llm, STORY)):
+        with pytest.raises(BackchatError, match="closed while still in use"):
+            await use
+
+
 async def test_each_sampling_setting_takes_effect(load):
     async def story(**settings):
         with load(max_tokens=24, **{"repetition_penalty": 1, "temperature": 1.5} | settings) as llm:

@@ -92,6 +92,24 @@ async def test_a_stage_that_fails_ends_only_its_reply():
 
 
 @in_virtual_time
+async def test_a_stage_that_fails_while_being_cancelled_harms_nothing():
+    async def untidy(clauses):
+        try:
+            async for clause in clauses:
+                yield clause
+        except asyncio.CancelledError:
+            raise RuntimeError("clean-up failed") from None
+
+    async with phone(
+        lambda said: "Fine." if said == "Stop." else itertools.repeat("La "), text_stages=[untidy]
+    ) as call:
+        call.conversation.say("Sing.")
+        await call.until(events.ReplyStarted)
+        call.conversation.say("Stop.")
+        assert (await call.until(events.ReplyDone, 2)).heard == "Fine."
+
+
+@in_virtual_time
 async def test_a_recogniser_that_fails_once_loses_one_turn_and_says_so():
     async def broken(*_):
         raise BackchatError("out of memory")

@@ -28,7 +28,7 @@ async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None
         try:
             path = await in_thread(fetch)
         except NotFetched as missing:
-            print(f"{stage:<6} {'missing':>9}  {missing}; run `backchat models pull`")
+            print(f"{stage:<6} {'missing':>9}  {missing}")
         else:
             print(f"{stage:<6} {decimal(_size(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
 

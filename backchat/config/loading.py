@@ -76,7 +76,7 @@ def _beside(file: Path, key: str, value: Any) -> Any:
     """Paths in a settings file are relative to that file, wherever the program is started."""
     if not isinstance(value, str) or not value:
         return value
-    path = file.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 - Path's raises on "~nobody"
+    path = file.absolute().parent / os.path.expanduser(value)
     is_model = key.endswith((".model", ".codec")) and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
     return str(path) if is_model or key == "runtime.model_dir" else value
 

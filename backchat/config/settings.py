@@ -1,5 +1,6 @@
 """Every setting, with its type, limits and default. docs/settings.md explains them."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -48,7 +49,7 @@ def _device(name: str) -> str:
 
 Device = Annotated[str, AfterValidator(_device)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 Seed = Annotated[int, Field(ge=0, lt=2**32 - 1)]
 
 

@@ -17,7 +17,7 @@ _REINSTALL = "Run `make talk BACKEND=cuda` (or rocm, metal, vulkan), or see docs
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
         raise InputError(
-            f"this needs the `{extra}` extra ({', '.join(missing)} is not installed): "
+            f"this needs the `{extra}` extra (missing: {', '.join(missing)}): "
             f"in backchat's folder, run `pip install '.[{extra}]'`"
         )
 

@@ -132,7 +132,7 @@ class ModelStore:
         return folder
 
     def _held(self, setting: str, name: str, layout: Layout) -> list[Path]:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises on "~nobody"
+        path = Path(os.path.expanduser(name))
         if path.is_file():
             return [path]
         if path.is_dir():

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from backchat.errors import ModelsClosed
+
 T = TypeVar("T")
 Item = TypeVar("Item")
 
@@ -73,6 +75,7 @@ class Worker:
     def __init__(self, name: str, gate: Gate) -> None:
         self._gate = gate
         self._jobs: list[_Job] = []
+        self._closed = False
         self._pending = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._serve, name=f"backchat-{name}", daemon=True)
         self._thread.start()
@@ -81,12 +84,15 @@ class Worker:
         return await asyncio.wrap_future(self.post(work, deadline))
 
     def post(self, work: Callable[[], T], deadline: Deadline) -> Future[T]:
+        if self._closed:
+            raise ModelsClosed
         result: Future[T] = Future()
         self._jobs.append(_Job(work, deadline, result))
         self._pending.release()
         return result
 
     def close(self) -> None:
+        self._closed = True
         self._pending.release()
         self._thread.join()
 

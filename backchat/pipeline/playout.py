@@ -92,7 +92,8 @@ class Playout:
         self._append(track, track.resampler.convert(speech.audio))
 
     def end(self, reply: int) -> None:
-        track = self._tracks[reply]
+        if (track := self._tracks.get(reply)) is None:
+            return  # a stage failed while its reply was being dropped
         track.dry = False
         self._append(track, track.resampler.flush())
         track.ended = True

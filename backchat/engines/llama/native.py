@@ -13,7 +13,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from backchat.errors import BackchatError, InputError
+from backchat.errors import BackchatError, InputError, ModelsClosed
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=8)
@@ -72,7 +72,7 @@ class Model:
         self.handle = handle
         self.backend = backend or "CPU"
         self.gpu_layers = _offloads[0] if backend and _offloads else 0
-        self._vocabulary = vocabulary
+        self._open_vocabulary: llama_cpp.llama_vocab_p | None = vocabulary
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.bos: int = llama_cpp.llama_vocab_bos(vocabulary)
@@ -82,6 +82,12 @@ class Model:
     def __str__(self) -> str:
         name = self.metadata("general.name") or self.path.name
         return f"{name} on llama.cpp ({self.backend}, {self.gpu_layers} layers offloaded)"
+
+    @property
+    def _vocabulary(self) -> llama_cpp.llama_vocab_p:
+        if self._open_vocabulary is None:
+            raise ModelsClosed
+        return self._open_vocabulary
 
     def metadata(self, key: str) -> str:
         value = ctypes.create_string_buffer(256)
@@ -119,6 +125,7 @@ class Model:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
 
     def close(self) -> None:
+        self._open_vocabulary = None
         llama_cpp.llama_model_free(self.handle)
 
 

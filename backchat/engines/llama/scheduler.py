@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from backchat.engines.llama.native import Context, Embed, Model, Run
-from backchat.errors import BackchatError
+from backchat.errors import BackchatError, ModelsClosed
 from backchat.pipeline.gate import Deadline, Gate
 
 Sampler = Callable[[Context, int], int | None]
@@ -80,11 +80,15 @@ class Scheduler:
             lambda item: loop.call_soon_threadsafe(results.put_nowait, item),
         )
         with self._changed:
+            if self._closed:
+                raise ModelsClosed
             self._streams.append(stream)
             self._changed.notify()
         try:
             while isinstance(result := await results.get(), int):
                 with self._changed:
+                    if self._closed:
+                        raise ModelsClosed
                     stream.unread -= 1
                     self._changed.notify()
                 yield result
@@ -102,6 +106,8 @@ class Scheduler:
             self._closed = True
             self._changed.notify()
         self._thread.join()
+        for stream in self._streams:
+            self._finish(stream, ModelsClosed())
         self._context.close()
 
     def _withdraw(self, stream: _Stream) -> bool:
