@@ -135,7 +135,12 @@ def main():
     )
     parser.add_argument("--turn-model", default=public_files.smart_turn(), help="or `off`")
     arguments = parser.parse_args()
-    overrides = {"llm.model": FALLBACK_REPO, "llm.temperature": 0, "turn.model": arguments.turn_model}
+    overrides = {
+        "llm.model": FALLBACK_REPO,
+        "llm.temperature": 0,
+        "llm.max_tokens": 24,
+        "turn.model": arguments.turn_model,
+    }
 
     clips, results = asyncio.run(converse(load_settings(overrides), arguments.script))
     with tempfile.TemporaryDirectory() as folder:

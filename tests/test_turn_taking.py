@@ -134,6 +134,15 @@ async def test_a_pause_in_mid_thought_makes_one_turn_and_one_reply(first, pause,
 
 
 @in_virtual_time
+async def test_a_whole_question_does_not_wait_for_the_turn_model():
+    async with phone(turn_model=fakes.TurnModel(0.0)) as call:
+        await call.ask("Where is the mill?")
+        await call.ask("It is late.")
+    question, statement = (started.delay.total for started in call.all(events.ReplyStarted))
+    assert (question, statement) == pytest.approx((0.33, 1.11), abs=0.06)
+
+
+@in_virtual_time
 async def test_an_um_that_whisper_leaves_out_keeps_an_unfinished_turn_open():
     async with phone() as call:
         await call.say("Take me to the")

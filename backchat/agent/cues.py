@@ -48,21 +48,29 @@ class Cues:
             return True
         return words[-1] in self.seldom_last and not (_ASKS.search(text) or _STOPS.search(text))
 
+    def settles_it(self, text: str) -> bool:
+        """Whether the words are better evidence than the turn model, which then need not run.
+
+        "What?" and "Can you?" are not: that is also how Whisper writes the beginning of a question.
+        """
+        is_whole_question = _ASKS.search(text) and len(split_words(text)) >= 3 and not self._ends_weakly(text)
+        return bool(is_whole_question) or self.dangles(text)
+
     def doubt(self, text: str, finished: float | None) -> float:
         """From 0, when the turn is surely over, to 1, when more is surely coming.
 
         Whisper closes most fragments with a full stop, so that alone proves little.
         """
-        if self.dangles(text):
-            return 1.0
-        last = "".join(words_of(text)[-1:])
+        if self.settles_it(text):
+            return 1.0 if self.dangles(text) else 0.1
         # Each row: the turn model says finished; there is no turn model; it says unfinished.
         if _ASKS.search(text):
-            # "What?" and "Can you?" are also how Whisper writes the beginning of a question.
-            may_go_on = last in self.seldom_last or len(split_words(text)) < 3
-            row = (0.35, 0.5, 1.0) if may_go_on else (0.0, 0.1, 0.4)
-        elif last in self.seldom_last:
+            row = (0.35, 0.5, 1.0)
+        elif self._ends_weakly(text):
             row = (0.7, 1.0, 1.0)
         else:
             row = (0.2, 0.35, 0.7) if _STOPS.search(text) else (0.3, 0.6, 0.8)
         return row[1] if finished is None else row[0] if finished >= 0.5 else row[2]
+
+    def _ends_weakly(self, text: str) -> bool:
+        return not self.seldom_last.isdisjoint(words_of(text)[-1:])

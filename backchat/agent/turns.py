@@ -106,7 +106,7 @@ class TurnTracker:
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self._now
             return [Transcribe(self._player, turn.part_start, until, hints)]
-        if self._has_turn_model and turn.text and turn.judging != turn.end:
+        if self._needs_turn_model(turn) and turn.judging != turn.end:
             turn.judging, turn.judged = turn.end, False
             return [JudgeEnding(self._player, turn.start - PRE_ROLL, turn.end)]
         return []
@@ -139,7 +139,7 @@ class TurnTracker:
             return True
         if self._voiced_frames or self._now - turn.end < settings.min_wait:
             return False
-        awaiting_model = self._has_turn_model and not (turn.judged and turn.judging == turn.end)
+        awaiting_model = self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
         doubt = 1.0 if awaiting_model else self._cues.doubt(turn.text, turn.finished)
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
 
@@ -147,6 +147,9 @@ class TurnTracker:
         if self.turn:
             self._last_end = self.turn.end
         self.turn = None
+
+    def _needs_turn_model(self, turn: Turn) -> bool:
+        return self._has_turn_model and bool(turn.text) and not self._cues.settles_it(turn.text)
 
     def _is_thinking(self, turn: Turn) -> bool:
         """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""
