@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches numpy bfloat16, which safetensors looks up by name
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
@@ -27,6 +26,9 @@ def choose_checkpoint(listing: Sequence[str]) -> list[str]:
 
 class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
+        # It teaches numpy bfloat16, for safetensors. Imported here, since it would slow every start.
+        import ml_dtypes  # noqa: F401
+
         self.folder = files[-1].parent
         self.config = self.json("config.json")
         self._homes: dict[str, Path] = {}
