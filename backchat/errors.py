@@ -26,8 +26,9 @@ class ModelsClosed(BackchatError):
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `wrong`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    likeness = {choice: difflib.SequenceMatcher(None, wrong, choice).ratio() for choice in choices}
+    nearest = max(likeness, key=lambda choice: likeness[choice], default="")  # the earlier of equals
+    return f" Did you mean {nearest}?" if likeness.get(nearest, 0) >= 0.5 else ""
 
 
 def first_cause(error: BaseException) -> BaseException:

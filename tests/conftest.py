@@ -6,7 +6,6 @@ from pathlib import Path
 
 import hypothesis
 import numpy as np
-import onnxruntime
 import pytest
 import soundfile
 
@@ -53,8 +52,7 @@ def speak(store):
     folder = piper.fetch(store, TtsSettings(voice="en_US-john-medium"))
 
     def speak(text):
-        onnxruntime.set_seed(1)
-        voice = piper.Piper(folder, 1.0, 2, Gate())
+        voice = piper.Piper(folder, 1.0, 2, Gate(), seed=1)
         voice.close()
         return voice.synthesise(text).audio.resampled(LISTENING_RATE).samples
 
@@ -80,7 +78,12 @@ def recording():
 def real_models(smol_gguf, whisper, store):
     """Overrides that make replies repeatable, whichever models the hub lets through."""
     piper.fetch(store, TtsSettings())
-    return {"llm.model": SMOL, "llm.temperature": 0, "turn.model": str(public_files.smart_turn())}
+    return {
+        "llm.model": SMOL,
+        "llm.temperature": 0,
+        "tts.seed": 1,
+        "turn.model": str(public_files.smart_turn()),
+    }
 
 
 @pytest.fixture(scope="session")

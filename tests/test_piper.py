@@ -1,6 +1,5 @@
 from contextlib import closing
 
-import onnxruntime
 import pytest
 
 from backchat import InputError
@@ -12,8 +11,7 @@ from backchat.pipeline.gate import Gate
 
 @pytest.fixture(scope="module")
 def voice(store):
-    onnxruntime.set_seed(1)
-    with closing(piper.Piper(piper.fetch(store, TtsSettings()), 1.0, 2, Gate())) as voice:
+    with closing(piper.Piper(piper.fetch(store, TtsSettings()), 1.0, 2, Gate(), seed=1)) as voice:
         yield voice
 
 
@@ -36,6 +34,10 @@ def test_speech_begins_at_once_and_stays_in_range(voice):
 def test_tags_and_phoneme_brackets_are_not_acted_on(voice):
     assert voice._phonemes("Oh <laugh> [[dear]]") == voice._phonemes("Oh dear")
     assert voice.synthesise("<sigh>").audio.seconds == 0
+
+
+def test_a_seed_repeats_the_speech(speak):
+    assert speak("Good morning.").tobytes() == speak("Good morning.").tobytes()
 
 
 def test_speed_shortens_the_speech(voice, store):

@@ -115,7 +115,9 @@ class Loader:
 
     async def piper(self, settings: TtsSettings) -> Voice:
         folder = await in_thread(partial(piper.fetch, self._store, settings))
-        voice = await self._load(partial(piper.Piper, folder, settings.speed, self._threads, self._gate))
+        voice = await self._load(
+            partial(piper.Piper, folder, settings.speed, self._threads, self._gate, settings.seed)
+        )
         await render_line(voice, "Hello.", LISTENING_RATE)
         return voice
 

@@ -127,7 +127,7 @@ class _Checkup:
         """Chained, Moshi is made to say a sentence. Alone, it is asked a question and says its own."""
         model, settings = await self._loader.duplex(), self._settings
         alone = settings.duplex.mode == "alone"
-        voice = await self._loader.piper(TtsSettings())
+        voice = await self._loader.piper(TtsSettings(seed=settings.tts.seed))
         line = await render_line(voice, QUESTION if alone else SENTENCE, DUPLEX_RATE)
         padding = silence((ANSWER_SECONDS if alone else 1) * DUPLEX_RATE)
         given = Framer(DUPLEX_FRAME).cut(np.concatenate([line.samples, padding]))

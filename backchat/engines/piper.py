@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from backchat.audio_io.audio import Audio, Samples, silence
@@ -71,7 +72,9 @@ def _add_durations(model: Path, config: Path, folder: Path) -> None:
 
 
 class Piper:
-    def __init__(self, folder: Path, speed: float, threads: int, gate: Gate) -> None:
+    def __init__(self, folder: Path, speed: float, threads: int, gate: Gate, seed: int | None = None) -> None:
+        if seed is not None:
+            onnxruntime.set_seed(seed)  # a session takes it when it is made
         config = PiperConfig.from_dict(json.loads((folder / "voice.json").read_text(encoding="utf-8")))
         self._voice = PiperVoice(open_session(folder / "voice.onnx", threads), config)
         self._synthesis = SynthesisConfig(length_scale=config.length_scale / speed)
