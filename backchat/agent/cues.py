@@ -46,23 +46,21 @@ class Cues:
             or words[-1] in self.never_last | self.fillers
         ):
             return True
-        return words[-1] in self.seldom_last and not (_ASKS.search(text) or _STOPS.search(text))
+        return self._ends_weakly(text) and not (_ASKS.search(text) or _STOPS.search(text))
 
     def settles_it(self, text: str) -> bool:
-        """Whether the words are better evidence than the turn model, which then need not run.
-
-        "What?" and "Can you?" are not: that is also how Whisper writes the beginning of a question.
-        """
-        is_whole_question = _ASKS.search(text) and len(split_words(text)) >= 3 and not self._ends_weakly(text)
-        return bool(is_whole_question) or self.dangles(text)
+        """Whether the words are better evidence than the turn model, which then need not run."""
+        return self.dangles(text) or self._is_whole_question(text)
 
     def doubt(self, text: str, finished: float | None) -> float:
         """From 0, when the turn is surely over, to 1, when more is surely coming.
 
         Whisper closes most fragments with a full stop, so that alone proves little.
         """
-        if self.settles_it(text):
-            return 1.0 if self.dangles(text) else 0.1
+        if self.dangles(text):
+            return 1.0
+        if self._is_whole_question(text):
+            return 0.1
         # Each row: the turn model says finished; there is no turn model; it says unfinished.
         if _ASKS.search(text):
             row = (0.35, 0.5, 1.0)
@@ -71,6 +69,10 @@ class Cues:
         else:
             row = (0.2, 0.35, 0.7) if _STOPS.search(text) else (0.3, 0.6, 0.8)
         return row[1] if finished is None else row[0] if finished >= 0.5 else row[2]
+
+    def _is_whole_question(self, text: str) -> bool:
+        """Not "What?" or "Can you?": that is also how Whisper writes the beginning of one."""
+        return bool(_ASKS.search(text)) and len(split_words(text)) >= 3 and not self._ends_weakly(text)
 
     def _ends_weakly(self, text: str) -> bool:
         return not self.seldom_last.isdisjoint(words_of(text)[-1:])

@@ -75,11 +75,13 @@ class Playout:
         self._advanced = asyncio.Event()
 
     @property
-    def position(self) -> tuple[int, float] | None:
-        """The reply that is playing, and how far into it the loudspeaker has taken."""
-        if self._playing is None:
-            return None
-        return self._playing.reply, (self._started_at + self._loudspeaker.queue.taken) / self._rate
+    def position(self) -> float | None:
+        """How many seconds into its reply the loudspeaker has taken, while one is playing."""
+        return self._reached / self._rate if self._playing else None
+
+    @property
+    def _reached(self) -> int:
+        return self._started_at + self._loudspeaker.queue.taken
 
     def hold(self, reply: int) -> None:
         self._tracks[reply] = _Track(reply, self._rate)
@@ -110,7 +112,7 @@ class Playout:
     def pause(self) -> None:
         if self._playing:
             self._loudspeaker.queue.stop()
-            self._playing.played = self._started_at + self._loudspeaker.queue.taken
+            self._playing.played = self._reached
         self._playing = None
         self._active.clear()
 
@@ -131,7 +133,7 @@ class Playout:
         """News of the reply that is playing, if there is any. `run` asks for it continually."""
         if (track := self._playing) is None:
             return None
-        before, track.played = track.played, self._started_at + self._loudspeaker.queue.taken
+        before, track.played = track.played, self._reached
         self._advanced.set()
         track.dry = track.played > 0 and not track.unplayed
         finished = track.ended and not track.unplayed

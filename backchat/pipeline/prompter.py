@@ -72,9 +72,9 @@ class Prompter(Playout):
         if self._current is None:
             return None
         samples = self._throat.queue.take(DUPLEX_FRAME)
-        if (position := self.position) is None:
+        if (reached := self.position) is None:
             return Forced(samples)
-        cues, reached = self._cues[self._current], position[1]
+        cues = self._cues[self._current]
         all_taken = self._tracks[self._current].ended and reached >= cues.seconds - FRAME_SECONDS
         ahead = cues.words[cues.given :]
         due = tuple(text for start, text in ahead if start < reached or all_taken)
