@@ -22,6 +22,7 @@ FIELDS: dict[str, FieldInfo] = {
     if section in Settings.model_fields
     for name, field in model.model_fields.items()
 }
+_PATHS = {"runtime.model_dir", "server.characters", "server.certificate", "server.private_key"}
 _PREFIX = "BACKCHAT_"
 _VARIABLES = {_PREFIX + key.replace(".", "_").upper(): key for key in FIELDS}
 
@@ -60,15 +61,19 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _from_file(path: Path) -> dict[str, _Given]:
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"cannot read the settings file {path}: {error.strerror}") from error
+        raise InputError(f"cannot read the {kind} file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+
+
+def _from_file(path: Path) -> dict[str, _Given]:
+    table = read_toml(path, "settings")
     return {key: _Given(_beside(path, key, value), f" in {path}") for key, value in _flatten(table)}
 
 
@@ -78,7 +83,7 @@ def _beside(file: Path, key: str, value: Any) -> Any:
         return value
     path = file.absolute().parent / os.path.expanduser(value)
     is_model = key.endswith((".model", ".codec")) and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
-    return str(path) if is_model or key == "runtime.model_dir" else value
+    return str(path) if is_model or key in _PATHS else value
 
 
 def _from_environment() -> dict[str, _Given]:
@@ -113,6 +118,6 @@ def _explain(problem: ErrorDetails, given: dict[str, _Given]) -> str:
     if key not in given:
         return reason
     item = given[key]
-    shown = "" if key.endswith("api_key") else f" {item.value!r}"
+    shown = "" if key.endswith(("api_key", ".token")) else f" {item.value!r}"
     choices = typing.get_args(FIELDS[key].annotation) if problem["type"] == "literal_error" else ()
     return f"wrong value{shown} for {key}{item.source}: {reason}.{suggest(str(item.value).lower(), choices)}"

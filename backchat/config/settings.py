@@ -49,7 +49,7 @@ def _device(name: str) -> str:
 
 Device = Annotated[str, AfterValidator(_device)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
-Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 Seed = Annotated[int, Field(ge=0, lt=2**32 - 1)]
 
 
@@ -105,6 +105,7 @@ class LlmSettings(Sampling):
     context: int = Field(default=2048, ge=64, le=2**20)
     max_tokens: int = Field(default=160, ge=1)
     slots: int = Field(default=2, ge=1, le=256)
+    cache_mb: int = Field(default=64, ge=0)
     precision: Literal["q8_0", "f16", "f32"] = "q8_0"
     device: Device = "auto"
 
@@ -119,6 +120,7 @@ class TtsSettings(Sampling):
     engine: Literal["piper", "orpheus"] = "piper"
     model: str | None = None
     voice: str | None = None
+    voices: Names = ()
     speed: float = Field(default=1.0, ge=0.25, le=4)
     codec: str | None = None
     device: Device = "auto"
@@ -163,7 +165,23 @@ class AudioSettings(Section):
 
 class RuntimeSettings(Section):
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
-    model_dir: Folder | None = None
+    model_dir: UserPath | None = None
+
+
+class ServerSettings(Section):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8765, ge=0, le=65535)
+    characters: UserPath | None = None
+    token: SecretStr | None = None
+    allow_anyone: bool = False
+    origins: Names = ()
+    certificate: UserPath | None = None
+    private_key: UserPath | None = None
+    max_connections: int = Field(default=16, ge=1)
+    max_characters: int = Field(default=256, ge=1)
+    grace: float = Field(default=120, ge=0)
+    drain: float = Field(default=10, ge=0)
+    patience: float = Field(default=20, gt=0)
 
 
 class Settings(Section):
@@ -176,4 +194,5 @@ class Settings(Section):
     tts: TtsSettings = Field(default_factory=TtsSettings)
     duplex: DuplexSettings = Field(default_factory=DuplexSettings)
     audio: AudioSettings = Field(default_factory=AudioSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
 from backchat.errors import ModelsClosed
@@ -16,15 +17,24 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 
+class Rank(IntEnum):
+    """Work waits for all work of an earlier rank, whatever their deadlines."""
+
+    FOREGROUND = 0
+    BACKGROUND = 1
+    IDLE = 2
+
+
 @dataclass
 class Deadline:
     """When a stream's next result is needed, on the event loop's clock. Its owner moves it along."""
 
     at: float
+    rank: Rank = Rank.FOREGROUND
 
     @classmethod
-    def now(cls) -> "Deadline":
-        return cls(asyncio.get_running_loop().time())
+    def now(cls, rank: Rank = Rank.FOREGROUND) -> "Deadline":
+        return cls(asyncio.get_running_loop().time(), rank)
 
     def extend(self, seconds: float) -> None:
         """`seconds` more of speech are in hand, so the next result is needed that much later."""

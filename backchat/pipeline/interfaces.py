@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 from backchat.audio_io.audio import Samples
 from backchat.config.settings import LlmSettings
 from backchat.errors import PromptTooLong
+from backchat.pipeline.actions import Action, Call
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.speech import Speech
@@ -25,6 +26,39 @@ DUPLEX_FRAME = 1920
 class Message:
     role: Literal["system", "user", "assistant"]
     text: str
+    calls: tuple[Call, ...] = ()
+    """What the assistant did, after saying `text`."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What one reply may do. All `actions` are described to the model, so that its prompt stays warm."""
+
+    actions: tuple[Action, ...] = ()
+    allowed: tuple[str, ...] | None = None
+    """The names of the actions that may be called now, if not all."""
+    required: bool = False
+    """Whether one of them must be."""
+    max_tokens: int | None = None
+    """A limit below `llm.max_tokens`."""
+
+
+PLAIN = Options()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a reply has cost so far."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefill_seconds: float = 0.0
+    generation_seconds: float = 0.0
+    ran_out: bool = False
+    """Whether the token limit ended it."""
+
+
+Written = str | Call | Usage
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
@@ -54,10 +88,15 @@ def check_room(tokens: int, settings: LlmSettings, *, preparing: bool = False) -
 class LanguageModel(Protocol):
     """Both calls raise `PromptTooLong` if the messages leave no room for a reply."""
 
-    async def generate(self, messages: Sequence[Message], deadline: Deadline) -> AsyncIterator[str]:
-        """The reply's text, which is written only as fast as it is read."""
+    async def generate(
+        self, messages: Sequence[Message], deadline: Deadline, options: Options = PLAIN
+    ) -> AsyncIterator[Written]:
+        """The reply's text and valid calls, written only as fast as they are read.
 
-    async def prepare(self, messages: Sequence[Message]) -> None:
+        Each is preceded by the usage so far, and the whole usage comes last.
+        """
+
+    async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         """Get ready, when there is nothing more urgent, for a user's turn after these messages."""
 
 

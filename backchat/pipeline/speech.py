@@ -26,16 +26,25 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Viseme:
+    """The mouth takes the shape `name`, one of Oculus's fifteen, at `at`."""
+
+    at: float
+    name: str
+
+
+@dataclass(frozen=True)
 class Speech:
     """A piece of a spoken reply.
 
     `text` is the clause that begins with this piece, and is empty in any further pieces of that
-    clause. `words` times the clause from this piece's start, if the voice can tell.
+    clause. `words` and `visemes` time the clause from this piece's start, if the voice can tell.
     """
 
     audio: Audio
     text: str = ""
     words: tuple[Word, ...] = ()
+    visemes: tuple[Viseme, ...] = ()
 
 
 SPEECH_BOUND = Bound(0.5, lambda speech: speech.audio.seconds)
