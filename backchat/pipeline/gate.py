@@ -36,6 +36,11 @@ class Deadline:
     def now(cls, rank: Rank = Rank.FOREGROUND) -> "Deadline":
         return cls(asyncio.get_running_loop().time(), rank)
 
+    @property
+    def order(self) -> tuple[Rank, float]:
+        """The least is served first."""
+        return self.rank, self.at
+
     def extend(self, seconds: float) -> None:
         """`seconds` more of speech are in hand, so the next result is needed that much later."""
         self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
@@ -46,11 +51,11 @@ class Gate:
 
     def __init__(self, places: float = math.inf) -> None:
         self._free = places
-        self._waiting: dict[threading.Event, Callable[[], float]] = {}
+        self._waiting: dict[threading.Event, Callable[[], Deadline]] = {}
         self._lock = threading.Lock()
 
     @contextmanager
-    def admit(self, deadline: Callable[[], float]) -> Iterator[None]:
+    def admit(self, deadline: Callable[[], Deadline]) -> Iterator[None]:
         """`deadline` is asked each time a place comes free, since more urgent work may have arrived."""
         admitted = threading.Event()
         with self._lock:
@@ -66,7 +71,7 @@ class Gate:
 
     def _hand_over(self) -> None:
         if self._waiting and self._free >= 1:
-            soonest = min(self._waiting, key=lambda waiter: self._waiting[waiter]())
+            soonest = min(self._waiting, key=lambda waiter: self._waiting[waiter]().order)
             del self._waiting[soonest]
             self._free -= 1
             soonest.set()
@@ -107,11 +112,11 @@ class Worker:
         self._thread.join()
 
     def _most_urgent(self) -> _Job:
-        return min(self._jobs, key=lambda job: job.deadline.at)
+        return min(self._jobs, key=lambda job: job.deadline.order)
 
     def _serve(self) -> None:
         while self._pending.acquire() and self._jobs:
-            with self._gate.admit(lambda: self._most_urgent().deadline.at):
+            with self._gate.admit(lambda: self._most_urgent().deadline):
                 job = self._most_urgent()
                 self._jobs.remove(job)
                 if job.result.set_running_or_notify_cancel():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from backchat.engines.llama.native import Context, Embed, Model, Run
 from backchat.errors import BackchatError, ModelsClosed
-from backchat.pipeline.gate import Deadline, Gate
+from backchat.pipeline.gate import Deadline, Gate, Rank
 
 Sampler = Callable[[Context, int], int | None]
 """Picks the next token from a batch row's logits, or None to end the stream. Runs on the owner thread."""
@@ -129,8 +129,9 @@ class Scheduler:
         ready = sorted((stream for stream in self._streams if stream.ready), key=lambda s: s.deadline.at)
         return [stream for stream in ready if stream.sampler] or ready
 
-    def _soonest(self) -> float:
-        return min((stream.deadline.at for stream in self._streams if stream.ready), default=math.inf)
+    def _soonest(self) -> Deadline:
+        ready = (stream.deadline for stream in self._streams if stream.ready)
+        return min(ready, key=lambda deadline: deadline.order, default=Deadline(math.inf, Rank.IDLE))
 
     def _serve(self) -> None:
         while True:
