@@ -101,8 +101,8 @@ class LanguageModel(Protocol):
 
 
 class Voice(Protocol):
-    def speak(self, clauses: Flow[str], deadline: Deadline) -> Flow[Speech]:
-        """Attach this voice's stages to the graph."""
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        """Attach this voice's stages to the graph. `speed` is relative to `tts.speed`."""
 
 
 class Recogniser(Protocol):
