@@ -1,12 +1,13 @@
 """Fetches, loads and warms the engines that the settings ask for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Protocol, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import psutil
 
@@ -25,11 +26,15 @@ from backchat.engines.silero import Silero
 from backchat.engines.store import ModelStore
 from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
-from backchat.errors import InputError, Notify, PromptTooLong
+from backchat.errors import BackchatError, InputError, Notify, PromptTooLong
 from backchat.pipeline.gate import Deadline, Gate
 from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Message, Voice
 from backchat.pipeline.line import render_line
+from backchat.pipeline.voices import Voices
 from backchat.threads import in_thread
+
+if TYPE_CHECKING:
+    from backchat.engines.orpheus.voice import OrpheusVoice
 
 CLOSING_SECONDS = 1.0
 
@@ -47,7 +52,7 @@ class Engines:
 
     settings: Settings
     llm: LanguageModel | None
-    voice: Voice | None
+    voices: Voices | None
     ears: Ears | None
     duplex: DuplexModel | None = None
 
@@ -62,19 +67,26 @@ class Loader:
         self._threads = settings.runtime.threads
         self._gate = Gate(max(1, (psutil.cpu_count(logical=False) or 1) // self._threads))
         self._closing = closing
+        self._pipers: dict[tuple[Path, float, int | None], piper.Piper] = {}
         self.loaded: list[_Closable] = []
 
-    async def engines(self, *, listen: bool = True) -> Engines:
+    async def engines(
+        self, *, listen: bool = True, voices: Sequence[str] = (), optional_voices: Sequence[str] = ()
+    ) -> Engines:
+        """`voices` add to `tts.voices`. `optional_voices` are Piper's, and are left out if need be."""
         settings = self._settings
         if settings.duplex.mode == "alone":
             return Engines(settings, None, None, None, await self.duplex())
         await self._check(voice=True, duplex=True)
         placement.whisper_gpu(settings.asr.device, None)
+        tts = needs.with_voices(settings, voices).tts
+        if tts.engine == "orpheus":
+            orpheus_files.check_voice(tts)
         llm = await self.llm()
-        voice = await self.voice()
+        named = await self._voices(tts, optional_voices)
         ears = await self.ears() if listen else None
         return Engines(
-            settings, llm, voice, ears, await self.duplex() if settings.duplex.mode == "chain" else None
+            settings, llm, named, ears, await self.duplex() if settings.duplex.mode == "chain" else None
         )
 
     async def llm(self) -> LanguageModel:
@@ -97,9 +109,30 @@ class Loader:
         return llm
 
     async def voice(self) -> Voice:
+        """The default voice alone."""
         settings = self._settings.tts
-        if settings.engine == "piper":
-            return await self.piper(settings)
+        return await (self.piper(settings) if settings.engine == "piper" else self._orpheus())
+
+    async def _voices(self, settings: TtsSettings, optional: Sequence[str]) -> Voices:
+        if settings.engine == "orpheus":
+            orpheus = await self._orpheus()
+            names = orpheus_files.voice_names(settings)
+            return Voices({name: orpheus.as_voice(name) for name in names}, has_speed=False)
+        named = dict([await self._named_piper(settings)])
+        for wanted in settings.voices:
+            name, voice = await self._named_piper(piper.settings_for(wanted, settings))
+            if named.setdefault(name, voice) != voice:
+                raise InputError(f"tts.voices: two different voices are called {name}; rename {wanted}")
+        for wanted in optional:
+            try:
+                if wanted not in named:
+                    named.setdefault(*await self._named_piper(piper.settings_for(wanted, settings)))
+            except (BackchatError, OSError) as error:
+                self._notify(f"the voice {wanted} is left out: {error}")
+        return Voices(named)
+
+    async def _orpheus(self) -> "OrpheusVoice":
+        settings = self._settings.tts
         await self._check(voice=True)
         folder = await in_thread(partial(orpheus_files.fetch_codec, self._store, settings))
         backbone = await self.orpheus_backbone()
@@ -114,12 +147,19 @@ class Loader:
         return voice
 
     async def piper(self, settings: TtsSettings) -> Voice:
+        return (await self._named_piper(settings))[1]
+
+    async def _named_piper(self, settings: TtsSettings) -> tuple[str, Voice]:
         folder = await in_thread(partial(piper.fetch, self._store, settings))
-        voice = await self._load(
-            partial(piper.Piper, folder, settings.speed, self._threads, self._gate, settings.seed)
-        )
-        await render_line(voice, "Hello.", LISTENING_RATE)
-        return voice
+        key = (folder, settings.speed, settings.seed)
+        if key not in self._pipers:
+            model = await self._load(
+                partial(piper.Piper, folder, settings.speed, self._threads, self._gate, settings.seed)
+            )
+            await render_line(model.speaker(), "Hello.", LISTENING_RATE)
+            self._pipers[key] = model
+        name, speaker = piper.name_of_voice(folder), piper.split_speaker(settings.voice)[1]
+        return name if speaker is None else f"{name}:{speaker}", self._pipers[key].speaker(speaker)
 
     async def orpheus_backbone(self) -> Backbone:
         settings = self._settings.tts

@@ -1,7 +1,7 @@
 """What a set of settings needs: files, packages, devices and memory. All but the files are checked first."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,11 @@ from backchat.engines.whisper import files as whisper_files
 from backchat.errors import BackchatError
 
 
+def with_voices(settings: Settings, voices: Sequence[str]) -> Settings:
+    tts = settings.tts.model_copy(update={"voices": tuple(dict.fromkeys([*settings.tts.voices, *voices]))})
+    return settings.model_copy(update={"tts": tts})
+
+
 def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Path | None]]:
     """For each model that these settings use, the call that gets its files."""
     found: dict[str, Callable[[], Path | None]] = {}
@@ -26,6 +31,8 @@ def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Pa
             found["codec"] = partial(orpheus_files.fetch_codec, store, settings.tts)
         else:
             found["tts"] = partial(piper.fetch, store, settings.tts)
+            for number, voice in enumerate(settings.tts.voices, 2):
+                found[f"tts{number}"] = partial(piper.fetch, store, piper.settings_for(voice, settings.tts))
         found["turn"] = partial(smart_turn.fetch, store, settings.turn)
     if settings.duplex.mode != "off":
         found["duplex"] = lambda: moshi_files.fetch(store, settings.duplex).lm.parent

@@ -3,11 +3,12 @@
 import asyncio
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,11 @@ from backchat.errors import ModelsClosed
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+
+# With more speech than this in hand, a stream can wait for the longest clause and still be on time.
+PRESSING_SECONDS = 3.0
+MOST_RESTARTS = 3
+RECHECK_SECONDS = 0.01
 
 
 class Rank(IntEnum):
@@ -41,47 +47,101 @@ class Deadline:
         """The least is served first."""
         return self.rank, self.at
 
+    def is_pressing(self) -> bool:
+        """Whether a player would notice a wait. For any thread: asyncio's clock is the monotonic one."""
+        return self.rank == Rank.FOREGROUND and self.at < time.monotonic() + PRESSING_SECONDS
+
     def extend(self, seconds: float) -> None:
         """`seconds` more of speech are in hand, so the next result is needed that much later."""
         self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
 
 
-class Gate:
-    """Admits a limited number of model calls at a time, the one needed soonest first."""
+class GivenUp(Exception):
+    """Raised by an `Attempt` that was stopped."""
 
-    def __init__(self, places: float = math.inf) -> None:
-        self._free = places
-        self._waiting: dict[threading.Event, Callable[[], Deadline]] = {}
+
+@dataclass(frozen=True)
+class Attempt(Generic[T]):
+    """A call that can be broken off. `stop` may come from any thread, before, during or after `work`."""
+
+    work: Callable[[], T]
+    stop: Callable[[], None]
+
+
+@dataclass(eq=False)
+class _Caller:
+    deadline: Callable[[], Deadline]
+    give_way: Callable[[], bool]
+    arrived: float = field(default_factory=time.monotonic)
+    admitted: threading.Event = field(default_factory=threading.Event)
+    pressing: bool = False
+
+
+class Gate:
+    """Admits a limited number of model calls at a time, the one needed soonest first.
+
+    A pressing call's place is kept from later ranks for `linger` seconds after it, since its stream's next
+    call is on its way. That no longer holds back a call that has waited for `patience` seconds.
+    """
+
+    def __init__(self, places: float = math.inf, linger: float = 0.05, patience: float = 3.0) -> None:
+        self._places = places
+        self._linger = linger
+        self._patience = patience
+        self._waiting: list[_Caller] = []
+        self._inside: list[_Caller] = []
+        self._kept_until: list[float] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def admit(self, deadline: Callable[[], Deadline]) -> Iterator[None]:
-        """`deadline` is asked each time a place comes free, since more urgent work may have arrived."""
-        admitted = threading.Event()
+    def admit(
+        self, deadline: Callable[[], Deadline], give_way: Callable[[], bool] = lambda: False
+    ) -> Iterator[None]:
+        """`deadline` is asked again and again during the wait, since more urgent work may have arrived.
+
+        `give_way` is called when a pressing call has no place, and says whether this one will break off.
+        """
+        caller = _Caller(deadline, give_way)
         with self._lock:
-            self._waiting[admitted] = deadline
+            self._waiting.append(caller)
             self._hand_over()
-        admitted.wait()
+        while not caller.admitted.wait(RECHECK_SECONDS):
+            with self._lock:
+                self._hand_over()
         try:
             yield
         finally:
             with self._lock:
-                self._free += 1
+                self._inside.remove(caller)
+                if caller.pressing:
+                    self._kept_until.append(time.monotonic() + self._linger)
                 self._hand_over()
 
     def _hand_over(self) -> None:
-        if self._waiting and self._free >= 1:
-            soonest = min(self._waiting, key=lambda waiter: self._waiting[waiter]().order)
-            del self._waiting[soonest]
-            self._free -= 1
-            soonest.set()
+        now = time.monotonic()
+        self._kept_until = [until for until in self._kept_until if until > now]
+        queue = [(caller.deadline(), caller) for caller in self._waiting]
+        could_give_way = iter(self._inside.copy())
+        for deadline, caller in sorted(queue, key=lambda entry: entry[0].order):
+            free = self._places - len(self._inside)
+            may_take_kept = deadline.rank == Rank.FOREGROUND or now - caller.arrived > self._patience
+            if free - (0 if may_take_kept else len(self._kept_until)) >= 1:
+                caller.pressing = deadline.is_pressing()
+                if caller.pressing:
+                    del self._kept_until[:1]
+                self._waiting.remove(caller)
+                self._inside.append(caller)
+                caller.admitted.set()
+            elif deadline.is_pressing():
+                any(other.give_way() for other in could_give_way)
 
 
 @dataclass(eq=False)
 class _Job:
     work: Callable[[], Any]
     deadline: Deadline
-    result: Future[Any]
+    stop: Callable[[], None] | None = None
+    result: Future[Any] = field(default_factory=Future)
 
 
 class Worker:
@@ -90,6 +150,8 @@ class Worker:
     def __init__(self, name: str, gate: Gate) -> None:
         self._gate = gate
         self._jobs: list[_Job] = []
+        self._running: _Job | None = None
+        self._choosing = threading.Lock()
         self._closed = False
         self._pending = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._serve, name=f"backchat-{name}", daemon=True)
@@ -98,32 +160,63 @@ class Worker:
     async def run(self, work: Callable[[], T], deadline: Deadline) -> T:
         return await asyncio.wrap_future(self.post(work, deadline))
 
+    async def run_giving_way(self, prepare: Callable[[], Attempt[T]], deadline: Deadline) -> T:
+        """Work of a later rank is broken off for a pressing call and begun again, but only a few times.
+
+        Whatever its rank, it is broken off when it is cancelled.
+        """
+        restarts = 0
+        while True:
+            attempt = prepare()
+            job = _Job(attempt.work, deadline, attempt.stop if restarts < MOST_RESTARTS else None)
+            try:
+                result: T = await asyncio.wrap_future(self._queue(job))
+                return result
+            except GivenUp:
+                restarts += 1
+            finally:
+                attempt.stop()
+
     def post(self, work: Callable[[], T], deadline: Deadline) -> Future[T]:
-        if self._closed:
-            raise ModelsClosed
-        result: Future[T] = Future()
-        self._jobs.append(_Job(work, deadline, result))
-        self._pending.release()
-        return result
+        return self._queue(_Job(work, deadline))
 
     def close(self) -> None:
         self._closed = True
         self._pending.release()
         self._thread.join()
 
+    def _queue(self, job: _Job) -> Future[Any]:
+        if self._closed:
+            raise ModelsClosed
+        with self._choosing:
+            self._jobs.append(job)
+            if job.deadline.is_pressing():
+                self._give_way()
+        self._pending.release()
+        return job.result
+
+    def _give_way(self) -> bool:
+        job = self._running
+        if job is None or job.stop is None or job.deadline.rank == Rank.FOREGROUND:
+            return False
+        job.stop()
+        return True
+
     def _most_urgent(self) -> _Job:
         return min(self._jobs, key=lambda job: job.deadline.order)
 
     def _serve(self) -> None:
         while self._pending.acquire() and self._jobs:
-            with self._gate.admit(lambda: self._most_urgent().deadline):
-                job = self._most_urgent()
-                self._jobs.remove(job)
+            with self._gate.admit(lambda: self._most_urgent().deadline, self._give_way):
+                with self._choosing:
+                    job = self._running = self._most_urgent()
+                    self._jobs.remove(job)
                 if job.result.set_running_or_notify_cancel():
                     try:
                         job.result.set_result(job.work())
                     except Exception as error:
                         job.result.set_exception(error)
+                self._running = None
 
 
 class Batcher(Generic[Item, T]):

@@ -39,12 +39,14 @@ class Speech:
 
     `text` is the clause that begins with this piece, and is empty in any further pieces of that
     clause. `words` and `visemes` time the clause from this piece's start, if the voice can tell.
+    `cut_short` is set on at least the last piece of a clause that the voice had to break off.
     """
 
     audio: Audio
     text: str = ""
     words: tuple[Word, ...] = ()
     visemes: tuple[Viseme, ...] = ()
+    cut_short: bool = False
 
 
 SPEECH_BOUND = Bound(0.5, lambda speech: speech.audio.seconds)

@@ -1,5 +1,6 @@
 """From a line of text to frames of SNAC codes, on the same llama.cpp engine as the LLM."""
 
+import copy
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 
@@ -60,6 +61,12 @@ class Backbone:
             self.scheduler = Scheduler(self.model, settings.context, settings.slots, threads, gate, embed)
             closing.callback(self.scheduler.close)
             self._closing = closing.pop_all()
+
+    def as_voice(self, name: str) -> "Backbone":
+        """The same loaded model, speaking as `name`."""
+        other = copy.copy(self)
+        other._settings = self._settings.model_copy(update={"voice": name})
+        return other
 
     def prompt(self, text: str) -> list[int]:
         return tokens.prompt_for(plain_tokens(self._words, f"{self._settings.voice or VOICES[0]}: {text}"))

@@ -33,13 +33,18 @@ class OrpheusFiles:
     """A folder written by `trim_head`."""
 
 
+def voice_names(settings: TtsSettings) -> list[str]:
+    """The default comes first."""
+    return list(dict.fromkeys([settings.voice or VOICES[0], *settings.voices, *VOICES]))
+
+
 def check_voice(settings: TtsSettings) -> None:
     """Other checkpoints have voices of their own, so only the default one's can be checked."""
-    if settings.model is None and settings.voice not in (None, *VOICES):
-        advice = suggest(str(settings.voice).lower(), VOICES)
-        raise InputError(
-            f"tts.voice: Orpheus has no voice {settings.voice!r}, only {', '.join(VOICES)}.{advice}"
-        )
+    for name in voice_names(settings) if settings.model is None else []:
+        if name not in VOICES:
+            setting = "tts.voice" if name == settings.voice else "tts.voices"
+            advice = suggest(name.lower(), VOICES)
+            raise InputError(f"{setting}: Orpheus has no voice {name!r}, only {', '.join(VOICES)}.{advice}")
 
 
 def memory_needed(store: ModelStore, settings: TtsSettings) -> int:

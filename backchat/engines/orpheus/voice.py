@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, rms, silence
-from backchat.engines.orpheus.backbone import Backbone
+from backchat.engines.orpheus.backbone import Backbone, most_frames
 from backchat.engines.orpheus.snac import CONTEXT_FRAMES, Snac, Window
 from backchat.engines.orpheus.tokens import FRAME_SAMPLES, FRAME_SECONDS, RATE, Frame
 from backchat.errors import Notify
 from backchat.pipeline.channel import Bound
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow
+from backchat.pipeline.interfaces import Voice
 from backchat.pipeline.speech import SPEECH_BOUND, Speech
 
 FRAME_BOUND = Bound(24)
@@ -43,31 +45,47 @@ class OrpheusVoice:
     def __str__(self) -> str:
         return f"{self._backbone.model}, SNAC on {self._codec.device}"
 
-    def speak(self, clauses: Flow[str], deadline: Deadline) -> Flow[Speech]:
-        frames = clauses.through(partial(self._write, deadline), FRAME_BOUND)
-        return frames.through(partial(self._decode, deadline), SPEECH_BOUND)
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        """Orpheus has no control for `speed`."""
+        return self.speak_with(self._backbone, clauses, deadline)
+
+    def as_voice(self, name: str) -> Voice:
+        return _Named(self, self._backbone.as_voice(name))
+
+    def speak_with(self, backbone: Backbone, clauses: Flow[str], deadline: Deadline) -> Flow[Speech]:
+        runaways: set[str] = set()
+        frames = clauses.through(partial(self._write, backbone, deadline, runaways), FRAME_BOUND)
+        return frames.through(partial(self._decode, deadline, runaways), SPEECH_BOUND)
 
     async def warm_up(self) -> None:
         """Also measures the speed, so that even the first reply is gathered if it has to be."""
-        async with aclosing(self._timed_frames("Hello there.", Deadline.now())) as stream:
+        async with aclosing(self._timed_frames(self._backbone, "Hello there.", Deadline.now())) as stream:
             frames = [frame for _ in range(CONTEXT_FRAMES + 2) if (frame := await anext(stream, None))]
         if frames:
             await self._codec.decode(Window(frames, 0, 0), Deadline.now())
 
-    async def _write(self, deadline: Deadline, clauses: AsyncIterator[str]) -> AsyncIterator[Step]:
+    async def _write(
+        self, backbone: Backbone, deadline: Deadline, runaways: set[str], clauses: AsyncIterator[str]
+    ) -> AsyncIterator[Step]:
         async for clause in clauses:
-            for index, part in enumerate(self._backbone.parts(clause)):
+            for index, part in enumerate(backbone.parts(clause)):
                 yield "" if index else clause
-                async with aclosing(self._timed_frames(part, deadline)) as frames:
+                made = 0
+                async with aclosing(self._timed_frames(backbone, part, deadline)) as frames:
                     async for frame in frames:
+                        made += 1
                         yield frame
+                if made == most_frames(part):
+                    runaways.add(clause)
                 yield None
 
-    async def _timed_frames(self, text: str, deadline: Deadline) -> AsyncGenerator[Frame, None]:
+    async def _timed_frames(
+        self, backbone: Backbone, text: str, deadline: Deadline
+    ) -> AsyncGenerator[Frame, None]:
         """Only time spent waiting for the model counts: not the prompt's, nor the loudspeaker's."""
         clock = asyncio.get_running_loop().time
         timed, waited = 0, 0.0
-        async with aclosing(self._backbone.frames(text, deadline)) as frames:
+        async with aclosing(backbone.frames(text, deadline)) as frames:
             asked = None
             async for frame in frames:
                 if asked is not None:
@@ -86,19 +104,22 @@ class OrpheusVoice:
                 "Use a GPU (tts.device), or tts.engine=piper."
             )
 
-    async def _decode(self, deadline: Deadline, steps: AsyncIterator[Step]) -> AsyncIterator[Speech]:
-        runs_dry = Deadline.now()
+    async def _decode(
+        self, deadline: Deadline, runaways: set[str], steps: AsyncIterator[Step]
+    ) -> AsyncIterator[Speech]:
+        runs_dry, clause = Deadline.now(), ""
         async for opening in steps:
             text, gathered = str(opening), silence(0)
+            clause = text or clause
             async for samples in _without_leading_silence(self._line_audio(steps, runs_dry, deadline)):
                 gathered = np.concatenate([gathered, samples])
                 if self.speed >= 1 or len(gathered) >= MOST_GATHERED_SECONDS * RATE:
                     runs_dry.extend(len(gathered) / RATE)
-                    yield Speech(Audio(gathered, RATE), text)
+                    yield Speech(Audio(gathered, RATE), text, cut_short=clause in runaways)
                     text, gathered = "", silence(0)
             if text or len(gathered):
                 runs_dry.extend(len(gathered) / RATE)
-                yield Speech(Audio(gathered, RATE), text)
+                yield Speech(Audio(gathered, RATE), text, cut_short=clause in runaways)
 
     async def _line_audio(
         self, steps: AsyncIterator[Step], runs_dry: Deadline, deadline: Deadline
@@ -120,6 +141,15 @@ class OrpheusVoice:
             return WINDOWS[-1]
         in_hand = (runs_dry.at - asyncio.get_running_loop().time()) / FRAME_SECONDS
         return max((size for size in WINDOWS if size <= in_hand), default=1)
+
+
+@dataclass(frozen=True)
+class _Named:
+    voice: OrpheusVoice
+    backbone: Backbone
+
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        return self.voice.speak_with(self.backbone, clauses, deadline)
 
 
 async def _without_leading_silence(pieces: AsyncIterator[Samples]) -> AsyncIterator[Samples]:
