@@ -1,5 +1,10 @@
 """Fetching, falling back and converting, against a stand-in for the hub."""
 
+import hashlib
+import os
+import shutil
+import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -9,7 +14,7 @@ from backchat import BackchatError, InputError
 from backchat.config.settings import LlmSettings, TurnSettings
 from backchat.engines import smart_turn
 from backchat.engines.llama import files
-from backchat.engines.store import ModelStore, NotFetched
+from backchat.engines.store import Layout, ModelStore, NotFetched
 
 
 class Hub:
@@ -17,6 +22,7 @@ class Hub:
         self.folder = folder
         self.repos = {files.FALLBACK_REPO: ["small.gguf"]}
         self.calls, self.notices, self.breaks_at = [], [], None
+        self.contents = {}
 
     def store(self, mode="use"):
         return ModelStore(self.folder, self.notices.append, mode)
@@ -37,7 +43,12 @@ class Hub:
             raise ConnectionError("connection reset")
         path = cache_dir / f"models--{repo.replace('/', '--')}" / "snapshots" / "abc" / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(name)
+        content = self.contents.get(name, name)
+        blob = path.parents[2] / "blobs" / hashlib.sha1(content.encode()).hexdigest()
+        blob.parent.mkdir(exist_ok=True)
+        if not path.exists():
+            blob.write_text(content)
+            path.symlink_to(os.path.relpath(blob, path.parent))
         return str(path)
 
 
@@ -135,3 +146,84 @@ def test_a_conversion_happens_once_is_never_seen_half_done_and_follows_its_sourc
     source.write_text("another")
     hub.store().converted("m", [source], convert)
     assert runs == ["one", "another"]
+
+
+EVERYTHING = Layout("two files", lambda names: names if len(names) == 2 else [])
+
+
+def convert_repo(store, runs):
+    sources = store.files("a.model", "a/b", EVERYTHING)
+    return store.converted("m", sources, runs.append), [path.read_text() for path in sources]
+
+
+def shipped(folder, to):
+    """Through a zip file that leaves out links, and loses modification times."""
+    with zipfile.ZipFile(f"{to}.zip", "w") as archive:
+        for path in folder.rglob("*"):
+            if not path.is_symlink():
+                archive.write(path, path.relative_to(folder))
+    shutil.unpack_archive(f"{to}.zip", to)
+    for path in to.rglob("*"):
+        os.utime(path, (1, 1))
+    return to
+
+
+@pytest.mark.parametrize("config", ["its own", "weights"])
+def test_a_model_folder_can_be_zipped_and_moved(hub, tmp_path_factory, config):
+    hub.repos["a/b"], hub.contents, runs = ["config", "weights"], {"config": config}, []
+    convert_repo(hub.store("pull"), runs)
+    assert list(hub.folder.glob("hub/*/blobs/*")) == []
+    moved = shipped(hub.folder, tmp_path_factory.mktemp("game") / "Modèles [du] jeu")
+    folder, sources = convert_repo(ModelStore(moved, print), runs)
+    assert folder.is_relative_to(moved) and sources == [config, "weights"]
+    assert (len(runs), hub.calls) == (1, ["a/b"])
+
+
+def test_an_original_may_be_emptied_until_it_is_needed_again(hub):
+    hub.repos["a/b"], runs = ["config", "weights"], []
+    folder, _ = convert_repo(hub.store(), runs)
+    next(hub.folder.rglob("weights")).write_text("")
+    assert convert_repo(hub.store(), runs)[0] == folder and len(runs) == 1
+    shutil.rmtree(folder)
+    with pytest.raises(InputError, match="empty: delete it"):
+        convert_repo(hub.store(), runs)
+
+
+def test_a_folder_from_the_first_release_works_as_it_is_and_pull_makes_it_portable(hub, tmp_path_factory):
+    sources = [Path(hub.hf_hub_download("a/b", name, hub.folder / "hub")) for name in ("config", "weights")]
+    identity = [(path.resolve().name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+    old = hub.folder / "converted" / f"m-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    old.mkdir(parents=True)
+    runs = []
+    assert convert_repo(hub.store(), runs)[0] == convert_repo(hub.store("look"), runs)[0] == old
+    pulling = hub.store("pull")
+    convert_repo(pulling, runs)
+    pulling.make_portable()
+    moved = shipped(hub.folder, tmp_path_factory.mktemp("game") / "models")
+    assert convert_repo(ModelStore(moved, print), runs)[1] == ["config", "weights"]
+    assert runs == hub.calls == []
+
+
+def test_the_snapshot_is_chosen_without_modification_times(hub):
+    repo = hub.folder / "hub" / "models--a--b"
+    for commit, age in [("aa", 1), ("bb", 3), ("cc", 2)]:
+        (repo / "snapshots" / commit).mkdir(parents=True)
+        (repo / "snapshots" / commit / f"{commit}.gguf").touch()
+        os.utime(repo / "snapshots" / commit, (100 - age, 100 - age))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("bb")
+    assert hub.llm("a/b") == "bb.gguf"
+
+
+def test_a_file_of_ones_own_is_known_by_its_content(hub, tmp_path):
+    source, runs = tmp_path / "weights", []
+    for time, content in enumerate([b"a" * 99_999, b"a" * 99_999, b"a" * 99_998 + b"b"]):
+        source.write_bytes(content)
+        os.utime(source, (time, time))
+        hub.store().converted("m", [source], lambda _, time=time: runs.append(time))
+    assert runs == [0, 2]
+
+
+def test_a_fallback_works_in_a_folder_that_cannot_be_written(hub):
+    (hub.folder / "unavailable").touch()  # permissions would not stop root
+    assert smart_turn.fetch(hub.store(), TurnSettings()) is None and "refused" in hub.notices[0]

@@ -1,12 +1,13 @@
 """`backchat models pull` and `backchat models list`."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from rich.filesize import decimal
 
-from backchat.assembly.needs import check, fetchers
+from backchat.assembly.needs import check, fetchers, with_voices
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.engines.store import HubError, ModelStore, NotFetched
@@ -14,7 +15,9 @@ from backchat.errors import BackchatError
 from backchat.threads import in_thread
 
 
-async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None:
+async def show_models(settings: Settings, mode: Literal["pull", "look"], voices: Sequence[str] = ()) -> None:
+    """`voices` add to `tts.voices`."""
+    settings = with_voices(settings, voices)
     store = ModelStore(settings.runtime.model_dir, notify, mode)
     if mode == "pull":
         try:
@@ -31,6 +34,8 @@ async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None
             print(f"{stage:<6} {'missing':>9}  {missing}")
         else:
             print(f"{stage:<6} {decimal(_size(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
+    if mode == "pull":
+        await in_thread(store.make_portable)
 
 
 def _size(path: Path) -> int:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.onnx)(?<!\.safetensors)", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
+# A larger file is known by samples of it, since it is read at every start.
+_HASHED_BYTES = 2**27
+_SAMPLE_BYTES = 2**15
 
 
 class HubError(BackchatError):
@@ -59,7 +62,11 @@ def name_of(folder: Path) -> str:
 
 
 class ModelStore:
-    """In mode `pull` it asks again for what the hub once refused; in mode `look` it changes nothing."""
+    """In mode `pull` it asks again for what the hub once refused; in mode `look` it changes nothing.
+
+    A `folder` that is given can be moved to another machine: nothing in it depends on its path, on
+    links or on modification times.
+    """
 
     def __init__(
         self, folder: Path | None, notify: Notify, mode: Literal["use", "pull", "look"] = "use"
@@ -68,6 +75,8 @@ class ModelStore:
         self._folder = folder or platformdirs.user_cache_path("backchat")
         self._hub_cache = folder / "hub" if folder else Path(constants.HF_HUB_CACHE)
         self._mode = mode
+        self._portable = folder is not None
+        self._used: set[Path] = set()
 
     def files(self, setting: str, name: str, layout: Layout) -> list[Path]:
         """The files of the model `name`, which is a file, a folder or a hub repo. Once held, no network."""
@@ -95,25 +104,28 @@ class ModelStore:
                 return self._download("the default", repo, layout)
             except HubError as error:
                 substitute = instead()
-                record.parent.mkdir(parents=True, exist_ok=True)
                 why = "the hub refused it" if isinstance(error, HubRefusal) else "the download failed"
-                record.write_text(why, encoding="utf-8")
+                with suppress(OSError):  # the folder may be read-only
+                    record.parent.mkdir(parents=True, exist_ok=True)
+                    record.write_text(why, encoding="utf-8")
         else:
-            substitute = instead()
-        why = record.read_text(encoding="utf-8")
+            substitute, why = instead(), record.read_text(encoding="utf-8")
         self.notify(f"{repo} is not available ({why}), so {consequence}. `backchat models pull` tries again.")
         return substitute
 
     def converted(self, label: str, sources: Sequence[Path], convert: Callable[[Path], None]) -> Path:
         """The folder that `convert` fills from `sources`, made once and never seen half-made."""
-        identity = [(path.resolve().name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-        folder = (
-            self._folder / "converted" / f"{label}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-        )
+        folder = local = self._conversion(label, [_local_identity(path) for path in sources])
+        if self._portable and (self._mode == "pull" or not local.exists()):
+            folder = self._conversion(label, [self._portable_identity(path) for path in sources])
+            if local.exists() and not folder.exists():
+                local.rename(folder)  # as backchat 0.1 named it
         if folder.exists():
             return folder
         if self._mode == "look":
             raise NotFetched(f"{sources[-1]} is not converted yet")
+        if sources[-1].is_relative_to(self._hub_cache) and not sources[-1].stat().st_size:
+            raise InputError(f"cannot convert {sources[-1]}, which is empty: delete it to fetch it anew")
         unfinished = folder.with_name(f"{folder.name}.unfinished")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
@@ -131,6 +143,38 @@ class ModelStore:
                     shutil.rmtree(unfinished, ignore_errors=True)
         return folder
 
+    def make_portable(self) -> None:
+        """Turn the links that backchat 0.1 left into files. Call it last: its conversions went by them."""
+        self._replace_links(sorted(self._used))
+
+    def _conversion(self, label: str, identity: Sequence[object]) -> Path:
+        digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+        return self._folder / "converted" / f"{label}-{digest[:16]}"
+
+    def _portable_identity(self, path: Path) -> str:
+        """A download's place names its commit, so it need not be read, and may even be emptied."""
+        if path.is_relative_to(self._hub_cache):
+            return path.relative_to(self._hub_cache).as_posix()
+        return _fingerprint(path)
+
+    def _replace_links(self, paths: Sequence[Path]) -> None:
+        """The hub's cache links each name to a blob. An archive would drop the link, or hold both."""
+        if not self._portable or not any(path.is_symlink() for path in paths):
+            return
+        with FileLock(self._hub_cache / "links.lock"):
+            for path in filter(Path.is_symlink, paths):
+                blob = path.resolve()
+                links = [other for other in self._hub_cache.rglob("*") if other.is_symlink()]
+                aliases = [other for other in links if other != path and other.resolve() == blob]
+                in_use = any(other.parent.name != "blobs" for other in aliases)
+                if in_use or not blob.is_relative_to(self._hub_cache.resolve()):
+                    shutil.copyfile(blob, copy := path.with_name(f"{path.name}.unfinished"))
+                    copy.replace(path)
+                else:
+                    blob.replace(path)
+                    for alias in aliases:
+                        alias.unlink()
+
     def _held(self, setting: str, name: str, layout: Layout) -> list[Path]:
         path = Path(os.path.expanduser(name))
         if path.is_file():
@@ -146,9 +190,16 @@ class ModelStore:
         return self._cached(name, layout)
 
     def _cached(self, repo: str, layout: Layout) -> list[Path]:
-        snapshots = self._cache_of(repo).glob("snapshots/*")
-        newest_first = sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
-        return next(filter(None, (_choose_in(snapshot, layout) for snapshot in newest_first)), [])
+        snapshots = sorted(self._cache_of(repo).glob("snapshots/*"))
+        if self._portable:
+            main = self._cache_of(repo) / "refs" / "main"
+            newest = main.read_text(encoding="utf-8").strip() if main.is_file() else None
+            snapshots.sort(key=lambda path: path.name != newest)
+        else:
+            snapshots.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        found = next(filter(None, (_choose_in(snapshot, layout) for snapshot in snapshots)), [])
+        self._used.update(found)
+        return found
 
     def _listing(self, setting: str, repo: str, layout: Layout) -> list[str]:
         if self._mode == "look":
@@ -169,6 +220,7 @@ class ModelStore:
         for part in self._cache_of(repo).glob("blobs/*.incomplete"):
             if part.with_name(part.name.partition(".")[0]).exists():
                 part.unlink(missing_ok=True)
+        self._replace_links(paths)
         return paths
 
     def _cache_of(self, repo: str) -> Path:
@@ -189,6 +241,20 @@ def _asking_hub(setting: str, repo: str) -> Iterator[None]:
                 "Check the name; a gated model needs `hf auth login`."
             ) from error
         raise HubError(f"{setting}: cannot download {repo}: {describe(error)}") from error
+
+
+def _local_identity(path: Path) -> tuple[str, int, int]:
+    return path.resolve().name, path.stat().st_size, path.stat().st_mtime_ns
+
+
+def _fingerprint(path: Path) -> str:
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for offset in range(0, size, max(_SAMPLE_BYTES, size * _SAMPLE_BYTES // _HASHED_BYTES)):
+            file.seek(offset)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _choose_in(folder: Path, layout: Layout) -> list[Path]:
