@@ -1,6 +1,7 @@
 """Resampling, files and echo cancellation."""
 
 import asyncio
+import io
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backchat import Audio, InputError
+from backchat.audio_io import pcm
 from backchat.audio_io.audio import Resampler, rms
 from backchat.audio_io.echo import EchoFilter
 from backchat.audio_io.files import AudioWriter, FileMicrophone, VirtualLoudspeaker
@@ -111,3 +113,28 @@ def test_with_headphones_an_interruption_passes_untouched(recording):
     near[-3200:] += recording("0930")[8000:11_200]
     echo = EchoFilter()
     assert np.array_equal(filtered(echo, far, near)[-3200:], near[-3200:])
+
+
+@pytest.mark.parametrize(("encoding", "subtype"), [("pcm16", "PCM_16"), ("mulaw", "ULAW"), ("alaw", "ALAW")])
+def test_every_code_decodes_as_in_libsndfile_and_encodes_back(encoding, subtype):
+    size = pcm.SAMPLE_BYTES[encoding]
+    data = np.arange(256**size).astype(f"<u{size}").tobytes()
+    raw = {"format": "RAW", "subtype": subtype, "endian": "LITTLE", "samplerate": 8000, "channels": 1}
+    samples = pcm.decode(data, encoding)
+    assert samples.dtype == np.float32
+    assert np.array_equal(samples, soundfile.read(io.BytesIO(data), dtype="float32", **raw)[0])
+    # Mu-law has a negative zero.
+    assert pcm.encode(samples, encoding) == (data.replace(b"\x7f", b"\xff") if encoding == "mulaw" else data)
+
+
+@given(st.lists(st.floats(width=32)), st.sampled_from(list(pcm.SAMPLE_BYTES)))
+def test_any_float_is_encoded_near_its_clipped_value(values, encoding):
+    samples = np.array(values, np.float32)
+    clipped = np.where(np.isnan(samples), 0, samples.clip(-1, 1))
+    error = np.abs(pcm.decode(pcm.encode(samples, encoding), encoding) - clipped)
+    assert np.all(error <= (1 / 32768 if encoding == "pcm16" else np.abs(clipped) / 32 + 9 / 32768))
+
+
+def test_half_a_sample_is_refused():
+    with pytest.raises(InputError, match="3 bytes"):
+        pcm.decode(b"abc", "pcm16")

@@ -12,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backchat import InputError, Orpheus, load_settings
+from backchat.assembly.loader import open_loader
 from backchat.config.settings import TtsSettings
 from backchat.engines.orpheus import files
 from backchat.engines.orpheus.backbone import Backbone, most_frames
 from backchat.engines.orpheus.tokens import SlotSampler
 from backchat.pipeline.gate import Deadline, Gate
+from backchat.pipeline.line import speaking
 from tests import tiny_gguf, tiny_models
 from tests.plain_llama import logits_of
 
@@ -162,3 +164,27 @@ def test_say_speaks_with_it(tiny, backchat, tmp_path):
     samples, rate = soundfile.read(tmp_path / "a.wav")
     assert (len(samples), rate) == (2048 * (most_frames("Hi.") + most_frames("Oh <sigh>")), 24_000)
     assert samples.std() > 0
+
+
+async def test_one_model_has_every_voice_and_a_runaway_is_not_cached(tiny, monkeypatch):
+    prompts, frames = [], Backbone.frames
+
+    def watched(backbone, text, deadline):
+        prompts.append(b"".join(map(backbone._words.piece, backbone.prompt(text)[2:-4])))
+        return frames(backbone, text, deadline)
+
+    chosen = load_settings(tiny | {"tts.voice": "leo", "tts.voices": "mine", "tts.seed": 1}, preset="gpu")
+    async with open_loader(chosen, print) as loader:
+        voices = await loader._voices(chosen.tts, ["en_US-john-medium"])
+        monkeypatch.setattr(Backbone, "frames", watched)
+        for _ in range(2):
+            async with speaking(voices.get("zoe", lexicon={"Qx": "Kix"}, cached=True), "Qx.") as speech:
+                pieces = [piece async for piece in speech]
+    assert voices.names[:2] == ("leo", "mine") and set(voices.names[2:]) == set(files.VOICES) - {"leo"}
+    assert not voices.has_speed and pieces[0].text == "Qx." and pieces[-1].cut_short
+    assert prompts == [b"zoe: Kix."] * 2
+
+
+def test_the_default_model_has_only_its_own_voices():
+    with pytest.raises(InputError, match=r"tts\.voices: .* Did you mean zoe"):
+        files.check_voice(TtsSettings(engine="orpheus", voices=("Zoey",)))

@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import threading
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import PlayQueue
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.pipeline.channel import Bound, Channel
-from backchat.pipeline.gate import Deadline, Gate, Worker
+from backchat.pipeline.gate import MOST_RESTARTS, Attempt, Deadline, Gate, GivenUp, Rank, Worker
 from backchat.pipeline.graph import open_graph
 from backchat.pipeline.playout import Playout
 from backchat.pipeline.speech import Speech
@@ -175,3 +177,94 @@ async def test_work_runs_one_at_a_time_by_deadline_and_cancelled_work_never_runs
     for worker in (first, second, third):
         worker.close()
     assert order[:2] == [2, 5] and order[2:] == [9]
+
+
+async def test_background_work_stays_out_of_a_foreground_streams_gaps_but_not_for_ever():
+    gate, order = Gate(1, linger=600, patience=600), []
+    with closing(Worker("a", gate)) as front, closing(Worker("b", gate)) as back:
+        await front.run(lambda: order.append("llm"), Deadline.now())
+        chatter = back.post(lambda: order.append("chatter"), Deadline(0, Rank.BACKGROUND))
+        await asyncio.sleep(0.05)
+        await front.run(lambda: order.append("voice"), Deadline.now())
+        gate._patience = 0
+        await asyncio.wrap_future(chatter)
+    assert order == ["llm", "voice", "chatter"]
+
+
+@pytest.mark.parametrize(("places", "linger", "in_hand"), [(2, 600, 0), (1, 0.02, 0), (1, 600, 600)])
+async def test_only_one_place_is_kept_briefly_and_for_a_stream_in_need(places, linger, in_hand):
+    with closing(Worker("a", Gate(places, linger, patience=20))) as worker:
+        await worker.run(int, Deadline(time.monotonic() + in_hand))
+        async with asyncio.timeout(10):
+            await worker.run(int, Deadline(0, Rank.BACKGROUND))
+
+
+class LongCall:
+    """Runs until it is stopped or let go."""
+
+    def __init__(self):
+        self.began, self.endings = threading.Semaphore(0), []
+
+    def prepare(self):
+        stopped, over = threading.Event(), threading.Event()
+        self.let_go = over.set
+
+        def work():
+            self.began.release()
+            over.wait(20)
+            self.endings.append("stopped" if stopped.is_set() else "whole")
+            if stopped.is_set():
+                raise GivenUp
+
+        return Attempt(work, lambda: (stopped.set(), over.set()))
+
+    async def begins(self):
+        assert await asyncio.to_thread(self.began.acquire, timeout=10)
+
+
+@pytest.mark.parametrize("same_model", [True, False])
+async def test_a_background_call_gives_way_a_few_times_and_is_then_finished(same_model):
+    gate, call = Gate(1, linger=0), LongCall()
+    with closing(Worker("a", gate)) as back, closing(Worker("b", gate)) as other:
+        front = back if same_model else other
+        chatter = asyncio.create_task(back.run_giving_way(call.prepare, Deadline(0, Rank.BACKGROUND)))
+        for _ in range(MOST_RESTARTS):
+            await call.begins()
+            await front.run(int, Deadline.now())
+        await call.begins()
+        waiting = front.post(int, Deadline.now())
+        await asyncio.sleep(0.05)
+        call.let_go()
+        await asyncio.gather(chatter, asyncio.wrap_future(waiting))
+    assert call.endings == ["stopped"] * MOST_RESTARTS + ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("running", "arriving", "in_hand"),
+    [
+        (Rank.FOREGROUND, Rank.FOREGROUND, 0),
+        (Rank.BACKGROUND, Rank.BACKGROUND, 0),
+        (Rank.BACKGROUND, Rank.FOREGROUND, 600),
+    ],
+)
+async def test_a_call_gives_way_only_to_a_pressing_one_of_an_earlier_rank(running, arriving, in_hand):
+    gate, call = Gate(1, linger=0), LongCall()
+    with closing(Worker("a", gate)) as first, closing(Worker("b", gate)) as second:
+        task = asyncio.create_task(first.run_giving_way(call.prepare, Deadline.now(running)))
+        await call.begins()
+        deadline = Deadline(time.monotonic() + in_hand, arriving)
+        waiting = [asyncio.wrap_future(worker.post(int, deadline)) for worker in (first, second)]
+        await asyncio.sleep(0.05)
+        call.let_go()
+        await asyncio.gather(task, *waiting)
+    assert call.endings == ["whole"]
+
+
+async def test_a_cancelled_call_is_broken_off_and_not_begun_again():
+    call = LongCall()
+    with closing(Worker("a", Gate(1))) as worker:
+        task = asyncio.create_task(worker.run_giving_way(call.prepare, Deadline.now()))
+        await call.begins()
+        task.cancel()
+        await worker.run(int, Deadline.now())
+    assert call.endings == ["stopped"]

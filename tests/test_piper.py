@@ -1,12 +1,28 @@
+import asyncio
+import json
+import shutil
+import threading
 from contextlib import closing
 
+import numpy as np
+import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from backchat import InputError
+from backchat import InputError, load_settings
 from backchat.agent.cues import words_of
+from backchat.assembly.loader import open_loader
+from backchat.assembly.needs import fetchers
 from backchat.config.settings import TtsSettings
 from backchat.engines import piper
-from backchat.pipeline.gate import Gate
+from backchat.pipeline.gate import Deadline, Gate, GivenUp, Rank
+from backchat.pipeline.lexicon import FIRST_MARK, NO_LEXICON, Lexicon
+from backchat.pipeline.line import render_line, speaking
+from backchat.pipeline.visemes import VISEMES, guess_visemes, visemes_of
+from backchat.pipeline.voices import Voices
+
+NAMES = {"Yrsolde": "/ɪɹˈzoʊldə/", "Tuk": "/tʊk/", "Qx": "/kæts/", "Xq Zzt": "dragon"}
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +71,147 @@ def test_a_voice_of_ones_own_needs_its_config(store, tmp_path):
         piper.fetch(store, TtsSettings(model=str(tmp_path)))
     with pytest.raises(InputError, match="does not hold the voice other"):
         piper.fetch(store, TtsSettings(model=str(tmp_path), voice="other"))
+
+
+def phonemes(voice, text):
+    respelling = Lexicon(NAMES.items()).respell(text, ipa=True)
+    return "".join(voice._phonemes(respelling.said, respelling.sounds))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Yrsolde!", "ɪɹzˈoʊldə!"),
+        ("a Tuk, a TUK", "ɐ tˈʊk, ɐ tˈʊk"),
+        ("Yrsolde's Tuk’s Qx's.", "ɪɹzˈoʊldəz tˈʊks kˈætsɪz."),
+    ],
+)
+def test_ipa_from_the_lexicon_is_spoken_in_its_context(voice, text, expected):
+    assert phonemes(voice, text) == expected
+
+
+@given(
+    st.lists(
+        st.sampled_from(["[", "]", "[[", "]]", "/", "<sigh>", "\x01", chr(FIRST_MARK), " ", "Tuk", "QQ"])
+    )
+)
+def test_text_cannot_reach_the_voice_as_phonemes(voice, pieces):
+    said = phonemes(voice, f"Tuk {''.join(pieces)} [[[XX]]] {''.join(reversed(pieces))}")
+    assert "X" not in said and said.count("tˈʊk") <= 1 + 2 * pieces.count("Tuk")
+
+
+async def test_a_lexicon_changes_the_sound_and_keeps_the_spelling(voice, whisper):
+    line = "The Xq Zzt chased two Qx into the garden."
+    async with speaking(Voices({"a": voice.speaker()}).get(lexicon=NAMES), line) as pieces:
+        [speech] = [piece async for piece in pieces]
+    assert speech.text == "".join(word.text for word in speech.words) == line
+    samples = speech.audio.resampled(16_000).samples
+    heard = words_of(whisper.read(samples[: round(speech.words[5].end * 16_000)]))
+    assert (heard[1], heard[-1]) == ("dragon", "cats")
+
+
+def shapes_at(visemes, times):
+    return np.array([cue.name for cue in visemes])[
+        np.searchsorted([c.at for c in visemes], times, "right") - 1
+    ]
+
+
+def test_visemes_follow_the_sound_and_the_guess_agrees(voice):
+    speech = voice.synthesise("Five sheep, miss, and two sacks of beans.")
+    names, times = [cue.name for cue in speech.visemes], [cue.at for cue in speech.visemes]
+    assert [name for name in names if name != "sil"][:10] == ["FF", "aa", "ih", "FF", "CH", "ih", "PP", "PP", "ih", "SS"]  # fmt: skip
+    assert times[0] == 0 and np.all(np.diff(times) > 0) and times[-1] < speech.audio.seconds
+    assert names[-1] == "sil"
+    ticks = np.arange(0, speech.audio.seconds, 0.01)
+    known, guessed = shapes_at(speech.visemes, ticks), shapes_at(guess_visemes(speech.audio), ticks)
+    vowels = VISEMES[-5:]
+    assert np.mean(np.isin(known, vowels) == np.isin(guessed, vowels)) > 0.7
+    assert np.mean(np.isin(guessed[known == "SS"], ["SS", "CH"])) > 0.5
+
+
+def test_every_letter_that_a_voice_knows_has_a_shape(voice):
+    letters = [p for p in voice._config.phoneme_id_map if p.isalpha() and p not in "hɦʔʰʲˈˌːˑˤ"]
+    assert len(letters) > 100
+    assert [p for p in letters if len(visemes_of([p], [0, 1])) != 2] == []
+
+
+async def test_a_background_clause_is_broken_off_and_then_spoken_whole(voice, monkeypatch):
+    began, calls, infer = threading.Event(), [], voice._infer
+
+    def watched(phonemes, speed, speaker, run):
+        began.set()
+        while not calls and not run.terminate:
+            threading.Event().wait(0.001)
+        calls.append("whole")
+        try:
+            return infer(phonemes, speed, speaker, run)
+        except GivenUp:
+            calls[-1] = "stopped"
+            raise
+
+    monkeypatch.setattr(voice, "_infer", watched)
+    chatter = asyncio.create_task(
+        voice.say("It may rain.", Deadline(0, Rank.BACKGROUND), 1, None, NO_LEXICON)
+    )
+    await asyncio.to_thread(began.wait)
+    await voice.say("Yes?", Deadline.now(), 1, None, NO_LEXICON)
+    assert len((await chatter).words) == 3 and calls == ["stopped", "whole", "whole"]
+
+
+@pytest.fixture
+def choir(store, tmp_path):
+    """A model of three speakers, each of whom holds a level of their own for `length_scale` seconds."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 15]>
+        choir (int64[1, N] input, int64[1] input_lengths, float[3] scales, int64[1] sid)
+            => (float[M] output, float[1, N] frames)
+        <float[3] levels = {0.1, 0.2, 0.3}, int64[1] one = {1}, float rate = {22050}> {
+            level = Gather(levels, sid)
+            seconds = Gather(scales, one)
+            length = Mul(seconds, rate)
+            count = Cast<to = 7>(length)
+            output = Expand(level, count)
+            frames = Cast<to = 1>(input)
+        }""")
+    onnx.save(model, tmp_path / "choir.onnx")
+    config = json.loads((piper.fetch(store, TtsSettings()) / "voice.json").read_text())
+    config |= {"num_speakers": 3, "speaker_id_map": {"bass": 2}, "inference": {"length_scale": 1}}
+    (tmp_path / "choir.onnx.json").write_text(json.dumps(config))
+    return tmp_path / "choir.onnx"
+
+
+async def load_voices(choir, more, optional=(), notify=print):
+    chosen = {"tts.voice": str(choir), "tts.voices": more, "tts.speed": 2, "runtime.model_dir": choir.parent}
+    settings = load_settings(chosen)
+    async with open_loader(settings, notify) as loader:
+        voices = await loader._voices(settings.tts, optional)
+        audio = {name: await render_line(voices.get(name, 0.5), "Ah", 22_050) for name in voices.names}
+        return audio, len(loader.loaded)
+
+
+async def test_speakers_share_a_model_and_an_optional_voice_may_be_missing(choir):
+    notices = []
+    audio, models = await load_voices(
+        choir, [f"{choir}:bass", f"{choir}:1", str(choir)], ["gone.onnx"], notices.append
+    )
+    assert {name: round(float(a.samples[0]), 2) for name, a in audio.items()} == {"choir": 0.2, "choir:bass": 0.6, "choir:1": 0.4}  # fmt: skip
+    assert audio["choir"].seconds == pytest.approx(1 + piper.PAUSE_AFTER_CUT, abs=0.001)
+    assert models == 1 and len(notices) == 1 and "gone.onnx is left out" in notices[0]
+
+
+async def test_a_voice_that_was_named_must_load_under_a_name_of_its_own(choir, tmp_path):
+    (tmp_path / "other").mkdir()
+    twin = shutil.copy(choir, tmp_path / "other")
+    (tmp_path / "other" / "choir.onnx.json").write_text(f"{(tmp_path / 'choir.onnx.json').read_text()} ")
+    for name, problem in [
+        ("gone.onnx", "no file"),
+        (f"{choir}:3", "no speaker '3'"),
+        (twin, "two different"),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            await load_voices(choir, [name])
+
+
+def test_pull_covers_further_voices_even_beside_a_model_file(store, choir):
+    settings = load_settings({"tts.model": str(choir), "tts.voices": "en_US-john-medium"})
+    assert piper.name_of_voice(fetchers(settings, store)["tts2"]()) == "en_US-john-medium"

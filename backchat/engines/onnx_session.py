@@ -1,5 +1,7 @@
 """onnxruntime, set up to share a few cores with other models."""
 
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import onnxruntime
@@ -7,13 +9,26 @@ import onnxruntime
 from backchat.errors import InputError
 
 
-def open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+@cache
+def _register_shared_arena() -> None:
+    memory = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    with suppress(RuntimeError):  # the program around us has registered one, which will do
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+
+
+def open_session(path: Path, threads: int, *, share_memory: bool = False) -> onnxruntime.InferenceSession:
+    """A session keeps the working memory of its largest call. With `share_memory`, all keep it together."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
     # Spinning threads would take the cores from whichever model runs next.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if share_memory:
+        _register_shared_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
     try:
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's exceptions share no base class

@@ -36,6 +36,8 @@ DEFAULT_VOICE = "en_US-ljspeech-medium"
 GAIN = 2.0
 AUDIBLE = 0.01
 LEAD_IN = 0.015
+# A sound is heard about this long before the time that the model gives its phoneme.
+SOUND_LEAD = 0.02
 PAUSE_AFTER_SENTENCE = 0.25
 PAUSE_AFTER_COMMA = 0.15
 PAUSE_AFTER_CUT = 0.03
@@ -109,7 +111,9 @@ class Piper:
         if seed is not None:
             onnxruntime.set_seed(seed)  # a session takes it when it is made
         self._config = PiperConfig.from_dict(json.loads((folder / "voice.json").read_text(encoding="utf-8")))
-        self._voice = PiperVoice(open_session(folder / "voice.onnx", threads), self._config)
+        self._voice = PiperVoice(
+            open_session(folder / "voice.onnx", threads, share_memory=True), self._config
+        )
         self._name = name_of_voice(folder)
         self._speed = speed
         self._rate = self._config.sample_rate
@@ -171,7 +175,8 @@ class Piper:
         # The ids are: begin, pad, then each phoneme and a pad, then end.
         edges = ((np.cumsum(lengths)[1::2].clip(first, last) - first) / self._rate).tolist()
         words = self._time_words(said, sounds, phonemes, edges)
-        return respelling.restore(Speech(audio, said, words, visemes_of(phonemes, edges)))
+        visemes = visemes_of(phonemes, [max(0.0, edge - SOUND_LEAD) for edge in edges])
+        return respelling.restore(Speech(audio, said, words, visemes))
 
     def close(self) -> None:
         self._worker.close()
@@ -271,8 +276,9 @@ class Speaker:
 
 
 def _as_espeak(ipa: str) -> str:
-    """eSpeak marks stress just before the vowel, and a dictionary before the syllable."""
+    """eSpeak marks stress just before the vowel, and a dictionary before the syllable or not at all."""
     ipa = unicodedata.normalize("NFD", ipa.translate(_AS_ESPEAK))
+    ipa = ipa if "ˈ" in ipa else f"ˈ{ipa}"
     return regex.sub(rf"([{_STRESS}])([^{VOWELS}{_STRESS} ]+)(?=[{VOWELS}])", r"\2\1", ipa)
 
 
