@@ -41,7 +41,7 @@ class Hub:
     def hf_hub_download(self, repo, name, cache_dir):
         if name == self.breaks_at:
             raise ConnectionError("connection reset")
-        path = cache_dir / f"models--{repo.replace('/', '--')}" / "snapshots" / "abc" / name
+        path = cache_dir.resolve() / f"models--{repo.replace('/', '--')}" / "snapshots" / "abc" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         content = self.contents.get(name, name)
         blob = path.parents[2] / "blobs" / hashlib.sha1(content.encode()).hexdigest()
@@ -169,7 +169,9 @@ def shipped(folder, to):
 
 
 @pytest.mark.parametrize("config", ["its own", "weights"])
-def test_a_model_folder_can_be_zipped_and_moved(hub, tmp_path_factory, config):
+def test_a_model_folder_can_be_zipped_and_moved(hub, tmp_path_factory, monkeypatch, config):
+    monkeypatch.chdir(hub.folder)
+    hub.folder = Path("models")
     hub.repos["a/b"], hub.contents, runs = ["config", "weights"], {"config": config}, []
     convert_repo(hub.store("pull"), runs)
     assert list(hub.folder.glob("hub/*/blobs/*")) == []

@@ -72,6 +72,7 @@ class ModelStore:
         self, folder: Path | None, notify: Notify, mode: Literal["use", "pull", "look"] = "use"
     ) -> None:
         self.notify = notify
+        folder = folder and folder.resolve()  # as the hub's library does, so that its paths compare with ours
         self._folder = folder or platformdirs.user_cache_path("backchat")
         self._hub_cache = folder / "hub" if folder else Path(constants.HF_HUB_CACHE)
         self._mode = mode
