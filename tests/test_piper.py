@@ -22,7 +22,7 @@ from backchat.pipeline.line import render_line, speaking
 from backchat.pipeline.visemes import VISEMES, guess_visemes, visemes_of
 from backchat.pipeline.voices import Voices
 
-NAMES = {"Yrsolde": "/ɪɹˈzoʊldə/", "Tuk": "/tʊk/", "Qx": "/kæts/", "Xq Zzt": "dragon"}
+NAMES = {"Yrsolde": "/ɪrˈzoʊldə/", "Tuk": "/tʊk/", "Qx": "/kæts/", "Zq": "/bəˈnænəz/", "Xq Zzt": "gardener"}
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +81,9 @@ def phonemes(voice, text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("Yrsolde!", "ɪɹzˈoʊldə!"),
+        ("Yrsolde!", "ɪɹzˈəʊldə!"),
         ("a Tuk, a TUK", "ɐ tˈʊk, ɐ tˈʊk"),
-        ("Yrsolde's Tuk’s Qx's.", "ɪɹzˈoʊldəz tˈʊks kˈætsɪz."),
+        ("Yrsolde's Tuk’s Qx's.", "ɪɹzˈəʊldəz tˈʊks kˈatsɪz."),
     ],
 )
 def test_ipa_from_the_lexicon_is_spoken_in_its_context(voice, text, expected):
@@ -101,13 +101,13 @@ def test_text_cannot_reach_the_voice_as_phonemes(voice, pieces):
 
 
 async def test_a_lexicon_changes_the_sound_and_keeps_the_spelling(voice, whisper):
-    line = "The Xq Zzt chased two Qx into the garden."
+    line = "The Xq Zzt wanted some Zq, and then went home."
     async with speaking(Voices({"a": voice.speaker()}).get(lexicon=NAMES), line) as pieces:
         [speech] = [piece async for piece in pieces]
     assert speech.text == "".join(word.text for word in speech.words) == line
     samples = speech.audio.resampled(16_000).samples
     heard = words_of(whisper.read(samples[: round(speech.words[5].end * 16_000)]))
-    assert (heard[1], heard[-1]) == ("dragon", "cats")
+    assert (heard[1], heard[-1]) == ("gardener", "bananas")
 
 
 def shapes_at(visemes, times):

@@ -41,7 +41,7 @@ def encode(samples: Samples, encoding: Encoding) -> bytes:
     """Samples beyond full scale are clipped, and those that are not numbers are silent."""
     scaled = np.rint(np.nan_to_num(samples).clip(-1, 1) * FULL_SCALE)
     whole = np.minimum(scaled, FULL_SCALE - 1).astype("<i2")
-    return (whole if encoding == "pcm16" else _LAWS[encoding].codes[whole]).tobytes()
+    return bytes((whole if encoding == "pcm16" else _LAWS[encoding].codes[whole]).data)
 
 
 def decode(data: bytes | bytearray | memoryview, encoding: Encoding) -> Samples:

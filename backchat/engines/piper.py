@@ -209,7 +209,10 @@ class Piper:
         then dropped. Otherwise "a" before a name would be the letter, and "'s" after it "ess".
         """
         pieces = MARK.split(text)
-        given = [self._known(_as_espeak(sounds[ord(mark) - FIRST_MARK])) for mark in pieces[1::2]]
+        given = [
+            self._known(_as_espeak(sounds[ord(mark) - FIRST_MARK], self._config.espeak_voice))
+            for mark in pieces[1::2]
+        ]
         phonemes: list[str] = []
         for stretch, before, after in zip(pieces[::2], [None, *given], [*given, None], strict=True):
             left = "" if before is None else _ends_like(before)
@@ -275,9 +278,13 @@ class Speaker:
         return clauses.through(voice, SPEECH_BOUND)
 
 
-def _as_espeak(ipa: str) -> str:
+def _as_espeak(ipa: str, language: str) -> str:
     """eSpeak marks stress just before the vowel, and a dictionary before the syllable or not at all."""
     ipa = unicodedata.normalize("NFD", ipa.translate(_AS_ESPEAK))
+    if language.startswith("en"):
+        ipa = ipa.replace("r", "ɹ")
+        if not language.startswith("en-us"):  # the default voice, too, was trained on British phonemes
+            ipa = ipa.replace("æ", "a").replace("oʊ", "əʊ")
     ipa = ipa if "ˈ" in ipa else f"ˈ{ipa}"
     return regex.sub(rf"([{_STRESS}])([^{VOWELS}{_STRESS} ]+)(?=[{VOWELS}])", r"\2\1", ipa)
 
