@@ -84,7 +84,9 @@ async def test_a_rollback_past_the_sliding_window_loses_no_context(path):
 
 async def test_it_writes_text(path):
     with load(path) as llm:
-        assert "".join([piece async for piece in await llm.generate(TALK, Deadline.now())])
+        assert "".join(
+            [piece async for piece in await llm.generate(TALK, Deadline.now()) if isinstance(piece, str)]
+        )
 
 
 def test_gemma_4s_real_vocabulary_and_large_template():

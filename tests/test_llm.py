@@ -8,8 +8,9 @@ import pytest
 from backchat import BackchatError, InputError
 from backchat.config.settings import LlmSettings
 from backchat.engines.llama import files
-from backchat.engines.llama.chat import LlamaChat, TextSampler
+from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.native import Context
+from backchat.engines.llama.sampling import TextSampler
 from backchat.engines.llama.scheduler import MOST_UNREAD
 from backchat.errors import PromptTooLong
 from backchat.pipeline.gate import Deadline, Gate
@@ -36,7 +37,11 @@ def load(smol_gguf):
 
 async def answer(llm, messages):
     messages = [Message("user", messages)] if isinstance(messages, str) else messages
-    return "".join([piece async for piece in await llm.generate(messages, Deadline.now())])
+    return await text_of(await llm.generate(messages, Deadline.now()))
+
+
+async def text_of(written):
+    return "".join([piece async for piece in written if isinstance(piece, str)])
 
 
 async def test_the_converted_model_gives_the_tokens_that_transformers_gives(load, store):
@@ -90,10 +95,10 @@ async def test_a_stalled_stream_stops_the_model_gives_up_its_slot_and_goes_on_un
         files.fetch(store, LlmSettings(model=SMOL, precision="f32")), slots=1, max_tokens=40, **GREEDY
     ) as llm:
         stalled = await llm.generate(SKY, Deadline.now())
-        beginning = await anext(stalled)
+        _, beginning = await anext(stalled), await anext(stalled)
         assert "Paris" in await answer(llm, "What is the capital of France?")
         assert len(llm.scheduler._streams[0].tokens) == len(SKY_PROMPT) + 1 + MOST_UNREAD
-        text = beginning + "".join([piece async for piece in stalled])
+        text = beginning + await text_of(stalled)
         assert text == b"".join(map(llm.model.piece, SKY_REPLY)).decode()
 
 
@@ -113,7 +118,7 @@ async def test_fifty_cancellations_leave_the_next_request_unharmed(load):
 async def test_using_a_closed_model_is_an_error_and_not_a_crash_or_a_hang(load):
     with load(**GREEDY) as llm:
         begun = await llm.generate([Message("user", STORY)], Deadline.now())
-        await anext(begun)
+        await anext(begun), await anext(begun)
     for use in (anext(begun), answer(llm, STORY)):
         with pytest.raises(BackchatError, match="closed while still in use"):
             await use
@@ -159,7 +164,7 @@ async def test_a_failed_step_fails_its_stream_and_the_engine_goes_on(load):
         with pytest.raises(BackchatError, match="refused token"):
             await llm.scheduler.prefill([1, 10**7])
         async with aclosing(await llm.generate([Message("user", "Hi.")], Deadline.now())) as pieces:
-            assert await anext(pieces)
+            assert await text_of(pieces)
 
 
 @pytest.mark.parametrize("length", [0, 3, 100_000, 5_000_000])

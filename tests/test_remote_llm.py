@@ -45,7 +45,11 @@ def url(smol_gguf):
 async def ask(text="What is the capital of France?", **settings):
     async with aclosing(RemoteLlm(LlmSettings(**{"api_key": KEY, "temperature": 0} | settings))) as llm:
         await llm.connect()
-        return [piece async for piece in await llm.generate([Message("user", text)], Deadline.now())]
+        return [
+            piece
+            async for piece in await llm.generate([Message("user", text)], Deadline.now())
+            if isinstance(piece, str)
+        ]
 
 
 @pytest.mark.parametrize("model", [None, "smol", "smol:latest"])

@@ -98,7 +98,9 @@ class _Checkup:
         messages = [Message("system", self._settings.agent.instructions), Message("user", QUESTION)]
         began = time.perf_counter()
         pieces = [
-            (time.perf_counter() - began, text) async for text in await llm.generate(messages, Deadline.now())
+            (time.perf_counter() - began, text)
+            async for text in await llm.generate(messages, Deadline.now())
+            if isinstance(text, str)
         ]
         answer = " ".join("".join(text for _, text in pieces).split())
         if not answer:

@@ -62,16 +62,19 @@ Written = str | Call | Usage
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
-    """Without empty messages, and with neighbours of one role joined, as chat templates demand."""
+    """Without empty messages, and with neighbours of one role joined, as chat templates demand.
+
+    Nothing is joined to the end of a message with calls, since their results come between.
+    """
     merged: list[Message] = []
     for message in messages:
-        if not (text := message.text.strip()):
+        if not (text := message.text.strip()) and not message.calls:
             continue
         if message.role == "assistant" and all(earlier.role == "system" for earlier in merged):
             merged.append(Message("user", "..."))  # the character spoke first
-        if merged and merged[-1].role == message.role:
-            text = f"{merged.pop().text} {text}"
-        merged.append(Message(message.role, text))
+        if merged and merged[-1].role == message.role and not merged[-1].calls:
+            text = f"{merged.pop().text} {text}".rstrip()
+        merged.append(Message(message.role, text, message.calls))
     return merged
 
 

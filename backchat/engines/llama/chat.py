@@ -1,50 +1,27 @@
 """A chat model on llama.cpp."""
 
-import codecs
-import secrets
-import weakref
+import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import llama_cpp
-
-from backchat.config.settings import LlmSettings, Sampling
-from backchat.engines.llama.native import Context, Model
+from backchat.config.settings import LlmSettings
+from backchat.engines.llama.intent import IntentPrompt, Question
+from backchat.engines.llama.native import Model
+from backchat.engines.llama.reply import Reply
 from backchat.engines.llama.scheduler import Scheduler
 from backchat.engines.llama.template import ChatTemplate
+from backchat.engines.llama.wording import as_text
 from backchat.errors import InputError
-from backchat.pipeline.gate import Deadline, Gate, Worker
-from backchat.pipeline.interfaces import Message, check_room
+from backchat.pipeline.actions import Action, callable_now
+from backchat.pipeline.gate import Deadline, Gate, Rank, Worker
+from backchat.pipeline.interfaces import PLAIN, Message, Options, Written, check_room
 
-PENALTY_WINDOW = 64
-
-
-class TextSampler:
-    def __init__(self, model: Model, settings: Sampling) -> None:
-        self._model = model
-        self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-        weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain).atexit = False
-        penalty = settings.repetition_penalty
-        steps = [llama_cpp.llama_sampler_init_penalties(model.vocabulary_size, PENALTY_WINDOW, penalty, 0, 0)]
-        if settings.temperature == 0:
-            steps.append(llama_cpp.llama_sampler_init_greedy())
-        else:
-            steps += [
-                llama_cpp.llama_sampler_init_top_k(settings.top_k),
-                llama_cpp.llama_sampler_init_temp(settings.temperature),
-                llama_cpp.llama_sampler_init_top_p(settings.top_p, 1),
-                llama_cpp.llama_sampler_init_dist(
-                    secrets.randbits(31) if settings.seed is None else settings.seed
-                ),
-            ]
-        for step in steps:
-            llama_cpp.llama_sampler_chain_add(self._chain, step)
-
-    def __call__(self, context: Context, row: int) -> int | None:
-        token = llama_cpp.llama_sampler_sample(self._chain, context.handle, row)
-        return None if self._model.ends_reply(token) else token
+WRITES_CALLS_FROM = 500_000_000
+"""The parameters that a model needs before the calls that it writes unasked are taken."""
+ASKED_BELOW = 2_000_000_000
+"""A smaller model that has made no call is asked what the user wanted. A larger one may have had reasons."""
 
 
 class LlamaChat:
@@ -60,38 +37,55 @@ class LlamaChat:
                     f"llm.context is {settings.context}, but {path} holds only {self.model.trained_context}"
                 )
             self.template = ChatTemplate(self.model)
-            self.scheduler = Scheduler(self.model, settings.context, settings.slots, threads, gate)
+            self.scheduler = Scheduler(
+                self.model, settings.context, settings.slots, threads, gate, memory=settings.cache_mb * 10**6
+            )
             undo.pop_all()
         self._tokenizer = Worker("tokenizer", Gate())
+        self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
 
     def __str__(self) -> str:
         return str(self.model)
 
-    async def generate(self, messages: Sequence[Message], deadline: Deadline) -> AsyncIterator[str]:
-        prompt = await self._tokenizer.run(partial(self.template.prompt, messages), deadline)
+    async def generate(
+        self, messages: Sequence[Message], deadline: Deadline, options: Options = PLAIN
+    ) -> AsyncIterator[Written]:
+        actions = callable_now(options.actions, options.allowed, options.required)
+        prompt = await self._tokenizer.run(
+            lambda: self.template.prompt(self._worded(messages, options)), deadline
+        )
         check_room(len(prompt), self._settings)
-        return self._text(prompt, deadline)
+        limit = min(options.max_tokens or self._settings.max_tokens, self._settings.max_tokens)
+        reply = Reply(self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline)
+        if not options.actions and not any(message.calls for message in messages):
+            return reply.with_usage(reply.talk())
+        question = None
+        if actions and messages and messages[-1].role == "user" and self.model.parameters < ASKED_BELOW:
+            question = Question(partial(self._intent, options.actions), messages[-1].text)
+        if options.required:
+            return reply.with_usage(reply.act(actions, None if self._writes_calls else question))
+        return reply.with_usage(reply.talk_and_act(actions, question, own_calls=self._writes_calls))
 
-    async def prepare(self, messages: Sequence[Message]) -> None:
-        opening = await self._tokenizer.run(partial(self.template.opening, messages), Deadline.now())
+    async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
+        idle = Deadline.now(Rank.IDLE)
+        opening = await self._tokenizer.run(
+            lambda: self.template.opening(self._worded(messages, options)), idle
+        )
         check_room(len(opening), self._settings, preparing=True)
-        if opening:
-            await self.scheduler.prefill(opening)
+        prompts = [opening]
+        if options.actions and self.model.parameters < ASKED_BELOW:
+            prompts.insert(
+                0, (await self._tokenizer.run(partial(self._intent, options.actions), idle)).opening
+            )
+        await asyncio.gather(*(self.scheduler.prefill(prompt) for prompt in prompts if prompt))
 
     def close(self) -> None:
         self._tokenizer.close()
         self.scheduler.close()
         self.model.close()
 
-    async def _text(self, prompt: list[int], deadline: Deadline) -> AsyncIterator[str]:
-        if b"".join(map(self.model.piece, prompt[-4:])).rstrip().endswith(b"<think>"):
-            yield "<think>"  # the template has opened the block on the model's behalf
-        # A token may end in the middle of a character.
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        sampler = TextSampler(self.model, self._settings)
-        async with aclosing(
-            self.scheduler.generate(prompt, sampler, self._settings.max_tokens, deadline)
-        ) as tokens:
-            async for token in tokens:
-                if text := decoder.decode(self.model.piece(token)):
-                    yield text
+    def _worded(self, messages: Sequence[Message], options: Options) -> list[Message]:
+        return as_text(messages, options.actions, inviting_calls=self._writes_calls)
+
+    def _intent(self, actions: Sequence[Action]) -> IntentPrompt:
+        return IntentPrompt(self.model, actions, self._settings.context - self._settings.max_tokens)

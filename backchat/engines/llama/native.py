@@ -1,6 +1,7 @@
 """A loaded GGUF model and a context on it. The calls that would abort the process are guarded here."""
 
 import ctypes
+import mmap
 import os
 import re
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -75,6 +77,7 @@ class Model:
         self._open_vocabulary: llama_cpp.llama_vocab_p | None = vocabulary
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
+        self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.bos: int = llama_cpp.llama_vocab_bos(vocabulary)
         self.eos: int = llama_cpp.llama_vocab_eos(vocabulary)
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocabulary)
@@ -120,6 +123,13 @@ class Model:
         if attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
             return re.fullmatch(rb"[<\[].+[>\]]", self.piece(token)) is not None
         return bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
+
+    def grammar(self, rules: str) -> Any:
+        """A sampler for the caller to free."""
+        sampler = llama_cpp.llama_sampler_init_grammar(self._vocabulary, rules.encode(), b"root")
+        if not sampler:
+            raise BackchatError("llama.cpp refused the grammar of the actions: simplify their schemas")
+        return sampler
 
     def ends_reply(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
@@ -214,6 +224,23 @@ class Context:
             return count
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         return 0
+
+    def state_size(self, sequence: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self.handle, llama_cpp.llama_seq_id(sequence)))
+
+    def save(self, sequence: int) -> mmap.mmap:
+        """A sequence's attention cache. A mapping, unlike the heap, goes back to the system once dropped."""
+        state = mmap.mmap(-1, self.state_size(sequence))
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+        llama_cpp.llama_state_seq_get_data(self.handle, buffer, len(state), llama_cpp.llama_seq_id(sequence))
+        return state
+
+    def restore(self, sequence: int, state: mmap.mmap) -> bool:
+        """Put a saved cache in the place of any sequence's own."""
+        self.keep_first(sequence, 0)
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+        number = llama_cpp.llama_seq_id(sequence)
+        return bool(llama_cpp.llama_state_seq_set_data(self.handle, buffer, len(state), number))
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._entries)

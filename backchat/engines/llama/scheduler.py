@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from backchat.engines.llama.native import Context, Embed, Model, Run
+from backchat.engines.llama.slots import Slot, Slots
 from backchat.errors import BackchatError, ModelsClosed
 from backchat.pipeline.gate import Deadline, Gate, Rank
 
@@ -21,51 +22,70 @@ CPU_BATCH = 32
 GPU_BATCH = 512
 
 
-@dataclass(eq=False)
-class _Slot:
-    """One of the context's sequences. It keeps its tokens after its stream ends, for the next to reuse."""
+@dataclass
+class Spent:
+    """Seconds in the model, without those spent waiting for it or for the reader."""
 
-    sequence: int
-    tokens: list[int] = field(default_factory=list)
-    last_used: int = 0
+    prefill: float = 0.0
+    generation: float = 0.0
 
 
 @dataclass(eq=False)
 class _Stream:
     tokens: list[int]
     sampler: Sampler | None
-    remaining: int
+    most: int
     deadline: Deadline
     deliver: Callable[[int | Exception | None], object]
+    spent: Spent
+    reusable: int | None
+    made: int = 0
     unread: int = 0
-    slot: _Slot | None = None
+    slot: Slot | None = None
 
     @property
     def ready(self) -> bool:
-        return self.unread < MOST_UNREAD
+        # Getting a slot back has a price, which one token is not worth.
+        return self.unread < (MOST_UNREAD if self.slot else MOST_UNREAD // 2)
 
 
 class Scheduler:
     def __init__(
-        self, model: Model, length: int, slots: int, threads: int, gate: Gate, embed: Embed | None = None
+        self,
+        model: Model,
+        length: int,
+        slots: int,
+        threads: int,
+        gate: Gate,
+        embed: Embed | None = None,
+        memory: int = 0,
     ) -> None:
+        """`memory` is the bytes in which prompts that lose their slot are set aside."""
         on_gpu = model.gpu_layers > 0
         batch = max(slots, GPU_BATCH if on_gpu else CPU_BATCH)
         self._context = Context(model, length, slots, batch, threads, embed)
         self._gate = Gate() if on_gpu else gate
-        self._slots = [_Slot(sequence) for sequence in range(slots)]
+        self.slots = Slots(self._context, slots, memory)
         self._streams: list[_Stream] = []
         self._changed = threading.Condition()
-        self._steps = itertools.count(1)
         self._closed = False
         self.tokens_decoded = 0
         self._thread = threading.Thread(target=self._serve, name="backchat-llama", daemon=True)
         self._thread.start()
 
     async def generate(
-        self, prompt: Sequence[int], sampler: Sampler | None, most: int, deadline: Deadline
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler | None,
+        most: int,
+        deadline: Deadline,
+        spent: Spent | None = None,
+        reusable: int | None = None,
     ) -> AsyncGenerator[int, None]:
-        """Up to `most` tokens, made only a little ahead of the reader. Without a sampler, only prefill."""
+        """Up to `most` tokens, made only a little ahead of the reader. Without a sampler, only prefill.
+
+        `reusable` marks a prompt that is no conversation's, and says how much of it will come again.
+        """
         if not 0 < len(prompt) <= self._context.length - most:
             raise BackchatError(
                 f"{len(prompt)} + {most} tokens do not fit a context of {self._context.length}"
@@ -78,6 +98,8 @@ class Scheduler:
             most,
             deadline,
             lambda item: loop.call_soon_threadsafe(results.put_nowait, item),
+            spent or Spent(),
+            reusable,
         )
         with self._changed:
             if self._closed:
@@ -99,7 +121,7 @@ class Scheduler:
 
     async def prefill(self, prompt: Sequence[int]) -> None:
         """Put a prompt's beginning in the cache, when no stream needs the model."""
-        await anext(self.generate(prompt, None, 0, Deadline(math.inf)), None)
+        await anext(self.generate(prompt, None, 0, Deadline(math.inf, Rank.IDLE)), None)
 
     def close(self) -> None:
         with self._changed:
@@ -114,6 +136,7 @@ class Scheduler:
         with self._changed:
             present = stream in self._streams
             self._streams = [other for other in self._streams if other is not stream]
+            self._changed.notify()  # a prefill may be waiting for its slot
             return present
 
     def _finish(self, stream: _Stream, error: Exception | None = None) -> None:
@@ -126,8 +149,15 @@ class Scheduler:
             stream.deliver(item)
 
     def _ready(self) -> list[_Stream]:
-        ready = sorted((stream for stream in self._streams if stream.ready), key=lambda s: s.deadline.at)
-        return [stream for stream in ready if stream.sampler] or ready
+        """The streams of the first rank that has any, soonest first. Failing those, one prefill."""
+        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: s.deadline.order)
+        if ready:
+            return [stream for stream in ready if stream.deadline.rank <= ready[0].deadline.rank]
+        prefills = [stream for stream in self._streams if not stream.sampler]
+        if sum(bool(stream.slot) for stream in self._streams) < len(self.slots.all):
+            prefills.sort(key=lambda stream: not stream.slot)
+            return prefills[:1]
+        return [stream for stream in prefills if stream.slot]
 
     def _soonest(self) -> Deadline:
         ready = (stream.deadline for stream in self._streams if stream.ready)
@@ -141,27 +171,52 @@ class Scheduler:
                 return
             with self._gate.admit(self._soonest):
                 with self._changed:
-                    seated = self._seat(self._ready())
-                self._step(seated)
+                    ready = self._ready()
+                for stream in [stream for stream in ready if not stream.slot][: len(self.slots.all)]:
+                    self._seat(stream, ready)
+                if seated := [(stream, stream.slot) for stream in ready if stream.slot]:
+                    self._step(seated)
 
-    def _seat(self, ready: list[_Stream]) -> list[tuple[_Stream, _Slot]]:
-        """Give slots to the most urgent streams. A stalled stream loses its own when no other is free."""
-        for stream in ready:
-            if stream.slot:
-                continue
-            holders = {other.slot: other for other in self._streams if other.slot}
-            free = [slot for slot in self._slots if slot not in holders]
-            if candidates := free or [slot for slot, holder in holders.items() if holder not in ready]:
-                stream.slot = slot = _best_slot(candidates, stream.tokens)
-                if slot in holders:
-                    holders[slot].slot = None
-                # Logits exist only for tokens just decoded, so the last one is always read again.
-                shared = _common_length(slot.tokens, stream.tokens[:-1])
-                del slot.tokens[self._context.keep_first(slot.sequence, shared) :]
-        return [(stream, stream.slot) for stream in ready if stream.slot]
+    def _seat(self, stream: _Stream, ready: list[_Stream]) -> None:
+        """A stalled or lower-ranked stream loses its slot if no other is free; a prefill, at any time."""
+        if not stream.sampler and self._needless(stream):
+            self._finish(stream)
+            return
+        # A ready stream is stepped even if it has just been withdrawn.
+        holders = {other.slot: other for other in [*self._streams, *ready] if other.slot}
+        free = [slot for slot in self.slots.all if slot not in holders or not holders[slot].sampler]
+        waiting = {slot: holder.deadline.rank for slot, holder in holders.items() if holder not in ready}
+        candidates = free or [slot for slot, rank in waiting.items() if rank == max(waiting.values())]
+        if not candidates:
+            return
+        for slot in candidates:
+            if slot in holders:
+                slot.needed = len(holders[slot].tokens)
+        began = time.perf_counter()
+        try:
+            slot = self.slots.take(
+                candidates, stream.tokens, replying=bool(stream.sampler) and not stream.reusable
+            )
+        except OSError as error:
+            self._finish(
+                stream, BackchatError(f"no memory to set a prompt aside ({error}): lower llm.cache_mb")
+            )
+            return
+        stream.spent.prefill += time.perf_counter() - began
+        if slot in holders:
+            holders[slot].slot = None
+        stream.slot, slot.needed = slot, stream.reusable or len(stream.tokens)
 
-    def _step(self, seated: list[tuple[_Stream, _Slot]]) -> None:
-        spare = self._context.batch - len(seated)
+    def _needless(self, prefill: _Stream) -> bool:
+        """Whether the prompt is known already, or would be forgotten for the ones queued behind it."""
+        queued = [len(s.tokens) for s in self._streams if not s.sampler and s is not prefill]
+        crowded = sum(queued[: -len(self.slots.all)]) > self.slots.room_for_tokens()
+        return crowded or self.slots.knows(prefill.tokens)
+
+    def _step(self, seated: list[tuple[_Stream, Slot]]) -> None:
+        began = time.perf_counter()
+        urgent = seated[0][0].deadline.rank == Rank.FOREGROUND
+        spare = max(0, self._context.batch // (1 if urgent else 2) - len(seated))
         plan = []
         for stream, slot in seated:
             known = len(slot.tokens)
@@ -172,43 +227,28 @@ class Scheduler:
         # llama.cpp splits a batch whose sequences are out of order.
         plan.sort(key=lambda entry: entry[2].sequence)
         try:
-            rows = self._context.decode([run for _, _, run in plan]) if plan else []
+            rows = self._context.decode([run for _, _, run in plan])
             for (stream, slot, run), row in zip(plan, rows, strict=True):
-                slot.tokens += run.tokens
-                slot.last_used = next(self._steps)
+                self.slots.extend(slot, run.tokens)
                 self.tokens_decoded += len(run.tokens)
+                if stream.made:
+                    stream.spent.generation += time.perf_counter() - began
+                else:
+                    stream.spent.prefill += time.perf_counter() - began
                 if len(slot.tokens) == len(stream.tokens):
                     self._sample(stream, row)
         except Exception as error:
             for stream, slot in seated:
-                del slot.tokens[self._context.keep_first(slot.sequence, 0) :]
+                self.slots.cut(slot, 0)
                 self._finish(stream, error)
 
     def _sample(self, stream: _Stream, row: int) -> None:
         token = stream.sampler(self._context, row) if stream.sampler else None
         if token is not None:
             stream.tokens.append(token)
-            stream.remaining -= 1
+            stream.made += 1
             with self._changed:
                 stream.unread += 1
             self._deliver(stream, token)
-        if token is None or not stream.remaining:
+        if token is None or stream.made == stream.most:
             self._finish(stream)
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
-def _best_slot(slots: Sequence[_Slot], prompt: Sequence[int]) -> _Slot:
-    """The slot that holds this conversation already, or else the one left alone for longest.
-
-    All prompts share a few tokens, which is no reason to wipe out another conversation.
-    """
-
-    def worth(slot: _Slot) -> tuple[int, int]:
-        shared = _common_length(slot.tokens, prompt)
-        return shared if 2 * shared >= min(len(slot.tokens), len(prompt)) else 0, -slot.last_used
-
-    return max(slots, key=worth)

@@ -1,0 +1,81 @@
+"""What a character can do besides talking, declared with JSON Schema."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from backchat.errors import InputError
+from backchat.pipeline.actions.grammar import MOST_VALUES
+from backchat.pipeline.actions.schema import Schema, parts_of, read_schema
+
+MOST_ACTIONS = 64
+MOST_BYTES = 32 * 1024
+"""Of all names, descriptions and schemas together."""
+MOST_PARTS = 1024
+"""The JSON objects and arrays in all schemas together. Checking takes time for each."""
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@dataclass(frozen=True)
+class Action:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+    @property
+    def schema(self) -> Schema:
+        return read_schema(json.dumps(self.parameters or {}))
+
+
+@dataclass(frozen=True)
+class Call:
+    """`arguments` is a JSON object. In a history, `result` is what came of the call, once that is known."""
+
+    name: str
+    arguments: str
+    result: str | None = None
+
+
+def check_actions(actions: Sequence[Action]) -> None:
+    """Raise `InputError` for a declaration that could not be honoured."""
+    if len(actions) > MOST_ACTIONS:
+        raise InputError(f"there are {len(actions)} actions, but at most {MOST_ACTIONS} are allowed")
+    names = set()
+    size = parts = values = 0
+    for action in actions:
+        if not _NAME.fullmatch(action.name):
+            raise InputError(f"an action's name is 1 to 64 letters, digits, _ or -, not {action.name[:80]!r}")
+        if action.name in names:
+            raise InputError(f"two actions are named {action.name}")
+        names.add(action.name)
+        try:
+            parts += parts_of(action.parameters)
+            size += _size_of(action)
+            if size > MOST_BYTES or parts > MOST_PARTS:
+                raise InputError(
+                    f"the actions are too large: together they may take {MOST_BYTES} bytes "
+                    f"and {MOST_PARTS} JSON objects and arrays"
+                )
+            values += action.schema.values
+            if values > MOST_VALUES:
+                raise InputError(f"the actions are too large: together they may have {MOST_VALUES} values")
+        except InputError as error:
+            raise InputError(f"action {action.name}: {error}") from None
+
+
+def callable_now(actions: Sequence[Action], allowed: Sequence[str] | None, required: bool) -> list[Action]:
+    permitted = [action for action in actions if allowed is None or action.name in allowed]
+    if required and not permitted:
+        raise InputError("a call is required, but none of the declared actions is allowed")
+    return permitted
+
+
+def _size_of(action: Action) -> int:
+    try:
+        schema = json.dumps(action.parameters, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        return len(f"{action.name}{action.description}{schema}".encode())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"it is not JSON: {error}") from None

@@ -1,0 +1,228 @@
+"""A grammar (GBNF) whose every sentence is JSON that fits a schema.
+
+It need not allow all that fits: keys come in one order, and spacing is fixed. llama_cpp's own converter
+will not do: it ignores numeric bounds, drops keywords beside a list of types and lets strings break JSON.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from fractions import Fraction
+from itertools import combinations
+from typing import Any
+
+from backchat.errors import InputError
+from backchat.pipeline.actions.numbers import bounds, number_rule
+from backchat.pipeline.actions.parts import (
+    CHOICES,
+    KEYWORDS,
+    Part,
+    apart,
+    both_of,
+    constants,
+    listed,
+    resolve,
+)
+from backchat.pipeline.actions.patterns import MOST_REPEATS, Unwritable, literal, pattern_rule, repeated
+
+MOST_VALUES = 512
+"""The parameters, items and choices of all schemas together, counting each use of a reference."""
+MOST_NESTING = 32
+LONGEST_STRING = 1000
+
+
+_DATE = r"[12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(Z|[+-](0\d|1[0-4]):[0-5]\d)"
+_UUID = "-".join(f"[0-9a-f]{{{length}}}" for length in (8, 4, 4, 4, 12))
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
+_CHARACTER = r'[^"\\\x00-\x1f\x7f] | "\\" ["\\n]'
+
+
+class Grammar:
+    def __init__(self, document: Part, fits: Callable[[Part, Any], bool]) -> None:
+        """`document` is valid JSON Schema, and `fits` checks a value against a part of it."""
+        self._document = document
+        self._fits = fits
+        self._names: dict[str, str] = {}
+        self._inside: list[list[str]] = []
+        """For each value that is being written, the references followed to reach its schema."""
+        self.values = 0
+        self._prefix = hashlib.sha256(json.dumps(document).encode()).hexdigest()[:16]
+        self.root = self._value(document)
+        self.rules = "\n".join(f"{name} ::= {rule}" for rule, name in self._names.items())
+        """Their names are this schema's own, so that the rules of several can be put together."""
+
+    def _name(self, rule: str) -> str:
+        return self._names.setdefault(rule, f"{self._prefix}-{len(self._names)}")
+
+    def _value(self, schema: Part | bool) -> str:
+        if len(self._inside) > MOST_NESTING:
+            raise InputError(f"its references are nested more than {MOST_NESTING} levels deep")
+        self._inside.append([])
+        try:
+            return self._rule(schema)
+        finally:
+            self._inside.pop()
+
+    def _optional(self, schema: Part | bool) -> str | None:
+        """None for a value that has to be left out."""
+        try:
+            return self._value(schema)
+        except _Impossible:
+            return None
+
+    def _rule(self, schema: Part | bool) -> str:
+        schema = self._flat(schema)
+        if keyword := next((keyword for keyword in CHOICES if keyword in schema), None):
+            return self._choice(schema, keyword)
+        if "const" in schema or "enum" in schema:
+            return self._constants(schema)
+        hinted = [kind for kind, keywords in KEYWORDS.items() if keywords & schema.keys()]
+        kinds = listed(schema.get("type", hinted[:1] or ["string", "number", "boolean", "null"]))
+        return self._name(" | ".join(self._typed(schema, kind) for kind in kinds))
+
+    def _flat(self, schema: Part | bool) -> Part:
+        """The schema with what `$ref` and `allOf` add to it."""
+        self.values += 1
+        if self.values > MOST_VALUES:
+            raise InputError(f"its parameters are too large: they may have {MOST_VALUES} values")
+        if schema is False:
+            raise _Impossible("a required value allows nothing")
+        if schema is True:
+            return {}
+        flat = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
+        for part in [*([self._follow(schema["$ref"])] if "$ref" in schema else []), *schema.get("allOf", [])]:
+            flat = both_of(flat, self._flat(part))
+        return flat
+
+    def _follow(self, reference: str) -> Part | bool:
+        if reference in self._inside[-1] or len(self._inside[-1]) > MOST_NESTING:
+            raise InputError(f"the $ref {reference[:80]!r} goes round in a circle, or on for too long")
+        target = resolve(self._document, reference)
+        if sum(reference in followed for followed in self._inside) > 1:
+            raise _Impossible(f"the $ref {reference[:80]!r} requires itself without end")
+        self._inside[-1].append(reference)
+        return target
+
+    def _choice(self, schema: Part, keyword: str) -> str:
+        shared = {key: value for key, value in schema.items() if key != keyword}
+        followed = self._inside[-1]
+        parts, rules, failure = [], [], None
+        for branch in schema[keyword]:
+            self._inside[-1] = list(followed)
+            try:
+                parts.append(both_of(shared, self._flat(branch)))
+                rules.append(self._rule(parts[-1]))
+            except Unwritable as error:
+                failure = error
+        if keyword == "oneOf" and not all(apart(*pair) for pair in combinations(parts, 2)):
+            raise InputError("the choices of a oneOf must differ in type or in a constant: use anyOf")
+        only_null = set(rules) == {self._name('"null"')}
+        if failure and (not rules or (only_null and not isinstance(failure, _Impossible))):
+            raise failure
+        return self._name(" | ".join(rules))
+
+    def _constants(self, schema: Part) -> str:
+        if extra := {"pattern", *KEYWORDS["object"], *KEYWORDS["array"]} & schema.keys():
+            raise InputError(f"the keyword {min(extra)} is not supported beside enum or const")
+        rest = {key: value for key, value in schema.items() if key != "enum" or "const" in schema}
+        values = [value for value in constants(schema) if self._fits(rest, value)]
+        return self._values(values, "no value of an enum or const fits the rest of its schema")
+
+    def _values(self, values: list[Any], if_none: str) -> str:
+        if not values:
+            raise Unwritable(if_none)
+        return self._name(" | ".join(literal(json.dumps(value, ensure_ascii=False)) for value in values))
+
+    def _typed(self, schema: Part, kind: str) -> str:
+        match kind:
+            case "object":
+                return self._object(schema)
+            case "array":
+                return self._array(schema)
+            case "string":
+                return self._string(schema)
+            case "integer" | "number":
+                return self._number(schema, kind)
+            case _:
+                return '"true" | "false"' if kind == "boolean" else '"null"'
+
+    def _number(self, schema: Part, kind: str) -> str:
+        if schema.get("multipleOf", 1) != 1:
+            step = Fraction(str(schema["multipleOf"]))
+            low, high = bounds(schema, step)
+            if high - low >= MOST_REPEATS:
+                raise Unwritable(f"multipleOf needs a minimum and a maximum under {MOST_REPEATS} steps apart")
+            multiples = (n * step for n in range(low, high + 1))
+            values = [int(value) if value.denominator == 1 else float(value) for value in multiples]
+            return self._values([value for value in values if self._fits(schema, value)], "no multiple fits")
+        if rule := number_rule(schema, whole=kind == "integer" or "multipleOf" in schema):
+            return rule
+        raise Unwritable(f"no {kind} lies between its minimum and its maximum")
+
+    def _string(self, schema: Part) -> str:
+        shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
+        if pattern := schema.get("pattern") or (
+            schema.get("format") in _FORMATS and f"^{_FORMATS[schema['format']]}$"
+        ):
+            inside = pattern_rule(pattern, shortest, longest, self._name)
+        else:
+            inside = repeated(self._name(_CHARACTER), shortest, longest, LONGEST_STRING)
+        return rf'"\"" {inside} "\""'
+
+    def _array(self, schema: Part) -> str:
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if schema.get("uniqueItems") and (least > 1 or "prefixItems" in schema):
+            raise Unwritable("uniqueItems is not supported with prefixItems, or with minItems above 1")
+        leading = [self._value(part) for part in schema.get("prefixItems", [])][:most]
+        least, most = max(0, least - len(leading)), None if most is None else most - len(leading)
+        items = schema.get("items", True)
+        item = self._value(items) if least else self._optional(items)
+        written = ' ", " '.join(leading)
+        if item and (least or most != 0):
+            further = self._name(f'", " {item}')
+            if leading:
+                written += f" {repeated(further, least, most)}"
+            else:
+                others = repeated(further, max(0, least - 1), None if most is None else most - 1)
+                written = f"({item} {others}){'' if least else '?'}"
+        return f'"[" {written} "]"'
+
+    def _object(self, schema: Part) -> str:
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        others = schema.get("additionalProperties", True)
+        other_value = self._optional(others) if "additionalProperties" in schema else None
+        if not properties and not required and other_value:
+            return self._mapping(schema, other_value)
+        if "propertyNames" in schema:
+            raise InputError("propertyNames is supported only with additionalProperties alone")
+        members = []
+        for key in properties | dict.fromkeys(required):
+            part = properties.get(key, others)
+            if value := self._value(part) if key in required else self._optional(part):
+                members.append(
+                    (key in required, f"{literal(json.dumps(key, ensure_ascii=False) + ': ')} {value}")
+                )
+        if schema.get("minProperties", 0) > len(required) or schema.get("maxProperties", len(members)) < len(
+            members
+        ):
+            raise Unwritable("minProperties and maxProperties are not supported beside properties")
+        # Built from the end: what may follow an earlier member, and what may come if there is none.
+        following = opening = '""'
+        for needed, member in reversed(members):
+            opening = self._name(f"{member} {following}" + ("" if needed else f" | {opening}"))
+            following = self._name(f'(", " {member}){"" if needed else "?"} {following}')
+        return f'"{{" {opening} "}}"'
+
+    def _mapping(self, schema: Part, value: str) -> str:
+        if (least := schema.get("minProperties", 0)) > 1:
+            raise Unwritable("minProperties above 1 is not supported, since keys might repeat")
+        key = self._value({"allOf": [{"type": "string"}, schema.get("propertyNames", True)]})
+        if (most := schema.get("maxProperties")) == 0 and not least:
+            return '"{}"'
+        others = repeated(self._name(f'", " {key} ": " {value}'), 0, None if most is None else most - 1)
+        return f'"{{" ({key} ": " {value} {others}){"" if least else "?"} "}}"'
+
+
+class _Impossible(Unwritable):
+    """The schema itself leaves no value here, so leaving an optional one out hides nothing."""

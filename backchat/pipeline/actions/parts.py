@@ -1,0 +1,106 @@
+"""Parts of a JSON Schema: finding, combining and telling them apart."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from backchat.errors import InputError
+
+Part = dict[str, Any]
+
+KEYWORDS = {
+    "object": {
+        "properties",
+        "required",
+        "additionalProperties",
+        "propertyNames",
+        "minProperties",
+        "maxProperties",
+    },
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "string": {"minLength", "maxLength", "pattern"},
+}
+CHOICES = ("anyOf", "oneOf")
+_CONSTRAINTS = {"type", "enum", "const", "$ref", "allOf", *CHOICES}.union(*KEYWORDS.values())
+# The second of each applies to whatever the first does not list in the same schema.
+_PAIRS = (("properties", "additionalProperties"), ("prefixItems", "items"))
+
+
+def walk(schema: Part | bool) -> Iterator[Part]:
+    """A schema and all that are written inside it."""
+    if isinstance(schema, dict):
+        yield schema
+        inner = [schema[key] for key in ("items", "additionalProperties", "propertyNames") if key in schema]
+        inner += [part for key in ("prefixItems", "allOf", *CHOICES) for part in schema.get(key, [])]
+        inner += [
+            part for key in ("properties", "$defs", "definitions") for part in schema.get(key, {}).values()
+        ]
+        for part in inner:
+            yield from walk(part)
+
+
+def resolve(document: Part, reference: str) -> Part | bool:
+    """Only to places that were checked as schemas."""
+    if reference == "#":
+        return document
+    start, *path = (part.replace("~1", "/").replace("~0", "~") for part in unquote(reference).split("/"))
+    target: Any = document if start == "#" and reference.startswith("#/") else None
+    while path and isinstance(target, dict) and path[0] in ("$defs", "definitions", "properties", "items"):
+        target = target.get(keyword := path.pop(0))
+        if keyword != "items":
+            target = target.get(path.pop(0)) if path and target else None
+    if path or target is None:
+        raise InputError(
+            f"the $ref {reference[:80]!r} must name a part of the same schema, as #/$defs/Name does"
+        )
+    return target  # type: ignore[no-any-return]
+
+
+def listed(kinds: str | list[str]) -> list[str]:
+    return [kinds] if isinstance(kinds, str) else kinds
+
+
+def constants(schema: Part) -> list[Any]:
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", []))
+
+
+def both_of(first: Part, second: Part) -> Part:
+    """One schema that asks all that two do."""
+    both = second | first
+    clashes = {key for key in first.keys() & second.keys() & _CONSTRAINTS if first[key] != second[key]}
+    if "required" in clashes:
+        both["required"] = list(dict.fromkeys(first["required"] + second["required"]))
+    if "type" in clashes:
+        both["type"] = [kind for kind in listed(first["type"]) if kind in listed(second["type"])]
+    if "properties" in clashes and not first["properties"].keys() & second["properties"].keys():
+        both["properties"] = first["properties"] | second["properties"]
+        clashes.remove("properties")
+    clashes -= {"required", "type"} if both.get("type") else {"required"}
+    for listing, rest in _PAIRS:
+        if any(rest in part and part.get(listing) != both.get(listing) for part in (first, second)):
+            clashes.add(rest)
+    if clashes:
+        raise InputError(f"schemas that are combined may not each have a say in {min(clashes)}")
+    return both
+
+
+def apart(first: Part, second: Part) -> bool:
+    """Whether it is plain that no value fits both."""
+    kinds = [
+        {kind.replace("integer", "number") for kind in listed(part.get("type", []))}
+        for part in (first, second)
+    ]
+    if all(kinds) and not kinds[0] & kinds[1]:
+        return True
+    if (values := constants(first)) and (others := constants(second)):
+        return not any(value in others for value in values)
+    shared = first.get("properties", {}).keys() & second.get("properties", {}).keys()
+    tags = [
+        (first["properties"][key], second["properties"][key])
+        for key in shared
+        if key in first.get("required", []) and key in second.get("required", [])
+    ]
+    return kinds[0] == kinds[1] == {"object"} and any(
+        isinstance(a, dict) and isinstance(b, dict) and apart(a, b) for a, b in tags
+    )
