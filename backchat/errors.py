@@ -19,6 +19,14 @@ class PromptTooLong(InputError):
     """The messages leave the LLM no room for a reply."""
 
 
+class Refusal(InputError):
+    """A client's request is turned down. Its program goes by `code`, and its programmer by the message."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class ModelsClosed(BackchatError):
     def __init__(self) -> None:
         super().__init__("the models were closed while still in use: end conversations before their Agent")

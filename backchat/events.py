@@ -1,6 +1,6 @@
 """Everything that a conversation tells the outside. Times are seconds on the input's timeline."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Error",
     "Event",
     "Notice",
+    "ReplyAction",
     "ReplyDone",
     "ReplyPaused",
     "ReplyResumed",
@@ -19,22 +20,32 @@ __all__ = [
 ]
 
 
+RequestId = str | int | None
+"""What a client called one of its messages."""
+
+
 @dataclass(frozen=True)
-class _Event:
+class Stamped:
     type: ClassVar[str]
     t: float
+    npc: str | None = field(default=None, kw_only=True, repr=False)
+    id: RequestId = field(default=None, kw_only=True, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The event as JSON values, with times rounded to the millisecond."""
-        return {"type": self.type} | asdict(self, dict_factory=_rounded)
+        return {"type": self.type} | asdict(self, dict_factory=_shown)
 
 
-def _rounded(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: round(value, 3) if isinstance(value, float) else value for name, value in fields}
+def _shown(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {
+        name: round(value, 3) if isinstance(value, float) else value
+        for name, value in fields
+        if value is not None or name not in ("npc", "id", "reply")
+    }
 
 
 @dataclass(frozen=True)
-class UserSpeaking(_Event):
+class UserSpeaking(Stamped):
     """A voice was detected (true), or its turn closed or proved to be noise (false)."""
 
     type: ClassVar[str] = "user.speaking"
@@ -43,7 +54,7 @@ class UserSpeaking(_Event):
 
 
 @dataclass(frozen=True)
-class UserTurn(_Event):
+class UserTurn(Stamped):
     """A finished turn, spoken or typed. A reply follows."""
 
     type: ClassVar[str] = "user.turn"
@@ -65,7 +76,7 @@ class Delay:
 
 
 @dataclass(frozen=True)
-class _ReplyEvent(_Event):
+class _ReplyEvent(Stamped):
     reply: int
 
 
@@ -103,6 +114,16 @@ class ReplyResumed(_ReplyEvent):
 
 
 @dataclass(frozen=True)
+class ReplyAction(_ReplyEvent):
+    """Playback has reached something that the character does. `arguments` fit the action's schema."""
+
+    type: ClassVar[str] = "reply.action"
+    call: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class ReplyDone(_ReplyEvent):
     """The last event of every reply, heard or not."""
 
@@ -111,10 +132,25 @@ class ReplyDone(_ReplyEvent):
     heard: str
     interrupted: bool
     underruns: int
+    prompt_tokens: int = 0
+    tokens_generated: int = 0
+    prefill_time_ms: float = 0.0
+    generation_time_ms: float = 0.0
+    tokens_per_sec: float = 0.0
+    first_audio_ms: float | None = None
+    out_of_tokens: bool = False
 
 
 @dataclass(frozen=True)
-class DuplexReset(_Event):
+class SceneDone(Stamped):
+    """The scene's characters have taken all the turns that they were given."""
+
+    type: ClassVar[str] = "scene.done"
+    scene: str
+
+
+@dataclass(frozen=True)
+class DuplexReset(Stamped):
     """Moshi starts afresh after `steps` frames. `reason` is `silence`, `limit` or `requested`."""
 
     type: ClassVar[str] = "duplex.reset"
@@ -124,7 +160,7 @@ class DuplexReset(_Event):
 
 
 @dataclass(frozen=True)
-class Notice(_Event):
+class Notice(Stamped):
     """Something is amiss, and the conversation goes on."""
 
     type: ClassVar[str] = "notice"
@@ -132,12 +168,13 @@ class Notice(_Event):
 
 
 @dataclass(frozen=True)
-class Error(_Event):
+class Error(Stamped):
     """A turn or a reply failed. The next one is tried as usual."""
 
     type: ClassVar[str] = "error"
     code: str
     message: str
+    reply: int | None = None
 
 
 Event = (
@@ -147,7 +184,9 @@ Event = (
     | ReplyText
     | ReplyPaused
     | ReplyResumed
+    | ReplyAction
     | ReplyDone
+    | SceneDone
     | DuplexReset
     | Notice
     | Error

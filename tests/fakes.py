@@ -14,8 +14,9 @@ from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import Pacer, PlayQueue
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.config.loading import load_settings
-from backchat.pipeline.interfaces import check_room
+from backchat.pipeline.interfaces import PLAIN, Usage, check_room
 from backchat.pipeline.speech import SPEECH_BOUND, Speech, Word, split_words
+from backchat.pipeline.voices import Voices
 
 RATE = 16_000
 WORD_SECONDS = 0.32
@@ -76,22 +77,25 @@ class Llm:
         self.answer = answer if callable(answer) else lambda _: answer
         self.settings = settings
         self.prompts = []
+        self.requests = []
         self.prepared = []
         self.words_written = 0
 
-    async def generate(self, messages, deadline):
+    async def generate(self, messages, deadline, options=PLAIN):
         check_room(sum(len(message.text.split()) for message in messages), self.settings)
         self.prompts.append(messages)
+        self.requests.append((deadline.rank, options))
         return self._write(self.answer(messages[-1].text))
 
-    async def prepare(self, messages):
+    async def prepare(self, messages, options=PLAIN):
         check_room(sum(len(message.text.split()) for message in messages), self.settings, preparing=True)
         self.prepared.append(messages)
 
     async def _write(self, answer):
-        for word in split_words(answer) if isinstance(answer, str) else answer:
+        for count, word in enumerate(split_words(answer) if isinstance(answer, str) else answer, 1):
             await asyncio.sleep(0.015)
             self.words_written += 1
+            yield Usage(7, count, 0.01, 0.015 * count)
             yield word
 
 
@@ -100,7 +104,9 @@ class Voice:
         self.delay = delay
         self.clauses = []
 
-    def speak(self, clauses, deadline):
+    def speak(self, clauses, deadline, speed=1.0):
+        self.speed = speed
+
         async def voice(clauses):
             async for clause in clauses:
                 self.clauses.append(clause)
@@ -138,7 +144,11 @@ class Call:
         self.llm = Llm(answer, settings.llm)
         self.voice = voice or Voice()
         self.recogniser = recogniser or Recogniser()
-        cascade = (self.llm, self.voice, Ears(detector or Detector(), self.recogniser, turn_model))
+        cascade = (
+            self.llm,
+            Voices({"plain": self.voice}),
+            Ears(detector or Detector(), self.recogniser, turn_model),
+        )
         self.engines = Engines(
             settings, *([None] * 3 if settings.duplex.mode == "alone" else cascade), duplex
         )

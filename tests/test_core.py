@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from backchat import events, load_settings
 from backchat.agent import commands, inbox
 from backchat.agent.core import Core
+from backchat.agent.history import Entry
+from backchat.agent.persona import Persona
 from backchat.pipeline.reports import Played
 
 SETTINGS = {allowed: load_settings({"turn.interruptions": allowed}) for allowed in (True, False)}
@@ -25,9 +27,9 @@ class World:
         self.playing, self.ended = {}, set()
         self.voiced = dict.fromkeys(SEATS, False)
         for character in dict.fromkeys(SEATS.values()):
-            self.post(inbox.CharacterOpened(character, "Be brief."))
+            self.post(inbox.CharacterOpened(character, Persona("Be brief.", character)))
         for player, character in SEATS.items():
-            self.post(inbox.MicrophoneOpened(player, character))
+            self.post(inbox.MicrophoneOpened(player, player, character))
 
     def post(self, observation):
         self.journal.append((self.t, observation))
@@ -63,7 +65,7 @@ class World:
             self.voiced[player] = lively and self.voiced[player] != (self.random.random() < 0.06)
             self.post(inbox.FrameHeard(player, self.t, float(self.voiced[player])))
             if lively and self.random.random() < 0.003:
-                self.post(inbox.LineTyped(player, character, "Typed."))
+                self.post(inbox.ReplyAsked(character, Entry("line", "Typed.", player), player))
         for answers in [answers for answers in self.due if answers and self.random.random() < 0.3]:
             if isinstance(answer := answers.pop(0), inbox.GenerationEnded):
                 self.ended.add(answer.reply)

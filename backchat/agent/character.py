@@ -1,58 +1,21 @@
-"""One character's side of the core: its history, the reply it is giving, and the replies it has in hand."""
+"""One character's side of the core: its history, and the reply that it is giving."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from backchat import events
-from backchat.agent.commands import Command, Drop, Generate, Pause, Play, Prepare
-from backchat.agent.history import Prompt
-from backchat.agent.inbox import ClauseWritten, GenerationEnded, SpeechWritten
-from backchat.agent.script import Script
-from backchat.pipeline.interfaces import Message
-from backchat.pipeline.reports import Played
+from backchat.agent import inbox
+from backchat.agent.commands import Drop, Generate, Pause, Play, Prepare, Summarise
+from backchat.agent.history import Entry, History, Memory, Prompt
+from backchat.agent.ledger import Ledger
+from backchat.agent.persona import Persona
+from backchat.agent.reply_state import ReplyState
+from backchat.agent.signals import ReplyBegun
 
-Decision = Command | events.Event
-ReplyNews = ClauseWritten | SpeechWritten | GenerationEnded | Played
-
-
-@dataclass
-class ReplyState:
-    id: int
-    said: str
-    """The turn that it answers."""
-    follows: int
-    """How many messages the history had ever held when it began."""
-    turn_end: float
-    begun_at: float
-    written_at: float | None = None
-    voiced_at: float | None = None
-    script: Script = field(default_factory=Script)
-    ended: GenerationEnded | None = None
-    played: Played | None = None
-    paused: bool = False
-    lines_announced: int = 0
-
-    @property
-    def ready(self) -> bool:
-        return self.voiced_at is not None or self.ended is not None
-
-    @property
-    def has_just_asked(self) -> bool:
-        """Whether playback is at, or in the last second of, a question."""
-        played = self.played.seconds if self.played else 0.0
-        asked_at = (line.at + line.seconds for line in self.script.lines if line.text.endswith(("?", "？")))
-        return any(abs(end - played) < 1 for end in asked_at)
-
-    def delay(self, t: float) -> events.Delay:
-        written_at = self.written_at or self.begun_at
-        voiced_at = self.voiced_at or written_at
-        return events.Delay(
-            total=t - self.turn_end,
-            recogniser=self.begun_at - self.turn_end,
-            llm=written_at - self.begun_at,
-            voice=voiced_at - written_at,
-            waiting=t - voiced_at,
-        )
+# A game character's memory has to fit one message, however large the LLM's context.
+MOST_HISTORY_BYTES = 12_000
+MOST_LEAVING_BYTES = 24_000
+CUTTABLE_REPLIES = 64
 
 
 @dataclass
@@ -67,104 +30,186 @@ class _Improvisation:
 class CharacterState:
     """A reply begins as a draft, which nobody hears and which leaves no trace, until it is committed."""
 
-    def __init__(self, name: str, instructions: str, decide: Callable[[Decision], None]) -> None:
-        self.name = name
-        self.history = Prompt(instructions, ())
+    def __init__(self, opened: inbox.CharacterOpened, ledger: Ledger) -> None:
+        self.name = opened.character
+        self.persona = opened.persona
+        memory = opened.memory
+        leaving, entries = (tuple(map(ledger.identified, part)) for part in (memory.leaving, memory.entries))
+        self.history = History(Memory(memory.summary, leaving, entries))
+        self.company: Sequence[CharacterState] = (self,)
+        """Those who share its floor and hear it, itself included."""
         self.current: ReplyState | None = None
-        self.replies: dict[int, ReplyState] = {}
+        self.held = False
+        self.last_reply = 0
+        self._rewinds = opened.rewinds
+        self._ledger = ledger
         self._improvisation: _Improvisation | None = None
-        self._decide = decide
-        decide(Prepare(name, self.history))
+        self._summarising = False
+        self._summarise()
+        self.prepare()
 
-    def draft(self, t: float, reply_id: int, said: str, turn_end: float) -> ReplyState:
-        reply = self.replies[reply_id] = ReplyState(reply_id, said, self._message_count, turn_end, t)
-        self._decide(Generate(self.name, reply_id, self.history.then(Message("user", said))))
+    @property
+    def npc(self) -> str | None:
+        return self.name if self.persona.name else None
+
+    def become(self, persona: Persona) -> None:
+        self.persona = persona
+        self.history.revision += 1
+        self.prepare()
+
+    def prepare(self) -> None:
+        if self.current is None:
+            self._ledger.decide(Prepare(self.name, self._prompt(self.persona), self.persona.options))
+
+    def remember(self, entry: Entry, before: str | None = None) -> None:
+        self.history.add(self._ledger.identified(entry), before)
+        self._keep_small()
+        self.prepare()
+
+    def forget(self, entry: str) -> None:
+        self.history.remove([entry])
+        self.history.revision += 1
+        self.prepare()
+
+    def take_result(self, call: str, result: str) -> None:
+        if (entry := self.history.find(call)) and entry.call:
+            self.history.rewrite(replace(entry, call=replace(entry.call, result=result)))
+            self._keep_small()
+
+    def let_go(self, entries: Collection[str]) -> None:
+        """A game character keeps the gist of the entries that leave its prompt."""
+        history = self.history
+        removed = history.remove(entries)
+        if self.persona.name:
+            history.leaving += [entry for entry in removed if entry.text or entry.call]
+            while sum(entry.size for entry in history.leaving) > MOST_LEAVING_BYTES:
+                del history.leaving[0]
+            self._summarise()
+
+    def take_summary(self, news: inbox.Summarised) -> None:
+        self._summarising = False
+        if news.entries:
+            self.history.summary = news.summary
+            self.history.leaving = [entry for entry in self.history.leaving if entry.id not in news.entries]
+            self._summarise()
+            self.prepare()
+
+    def draft(self, ask: inbox.ReplyAsked, turn_end: float) -> ReplyState:
+        ledger = self._ledger
+        persona = ask.persona or self.persona
+        if ask.player is not None:
+            persona = replace(persona, background=False)
+        reply = ReplyState(next(ledger.reply_ids), ask, persona, self.history.revision, turn_end, ledger.t)
+        ledger.replies[reply.id] = reply
+        source = self._prompt(persona).answering(ask.cue) if ask.script is None else ask.script
+        ledger.decide(Generate(self.name, reply.id, source, persona))
         return reply
 
-    def still_answers(self, draft: ReplyState, said: str) -> bool:
-        return draft.said == said and draft.follows == self._message_count
-
     def discard(self, reply: ReplyState) -> None:
-        del self.replies[reply.id]
-        self._decide(Drop(self.name, reply.id))
+        del self._ledger.replies[reply.id]
+        self._ledger.decide(Drop(self.name, reply.id))
 
-    def commit(self, t: float, draft: ReplyState) -> None:
-        self.end_improvisation(t, interrupted=True)
-        self.history = self.history.then(Message("user", draft.said))
-        self.current = draft
-        self._decide(Play(self.name, draft.id, 0.0))
+    def commit(self, draft: ReplyState) -> None:
+        self.end_improvisation(interrupted=True)
+        self.current, self.last_reply = draft, draft.id
+        cue = draft.ask.cue and self._ledger.identified(draft.ask.cue)
+        draft.ask = replace(draft.ask, cue=cue)
+        # Its place is kept from the start, so that whatever happens while it plays comes after it.
+        entry = self._ledger.identified(Entry("reply"))
+        for member in self.company:
+            if cue and (member is self or cue.kind == "line"):
+                member.history.add(cue)
+            overheard = replace(entry, kind="line", speaker=self.persona.name)
+            member.history.add(entry if member is self else overheard)
+        draft.entry, draft.histories = entry.id, [member.history for member in self.company]
+        self._ledger.decide(ReplyBegun(draft.id, entry.id, draft.ask.id))
 
-    def interrupt(self, t: float) -> None:
+    def interrupt(self) -> None:
         if self.current:
-            self._conclude(t, self.current, interrupted=True)
+            self.current.interrupted = True
+            self._conclude(self.current)
 
-    def keep_quiet(self, t: float, quiet: bool) -> None:
-        """Pause for someone who may be speaking, or go on from the start of the word that was cut."""
-        reply = self.current
-        if reply is None or reply.paused == quiet:
+    def carry_on(self, spoken_over: bool) -> None:
+        """Pause or play the current reply, and tell of whatever its playback has reached."""
+        reply, ledger = self.current, self._ledger
+        if reply is None:
             return
-        reply.paused = quiet
-        at = reply.script.word_start(reply.played.seconds) if reply.played else 0.0
-        self._decide(Pause(self.name) if quiet else Play(self.name, reply.id, at))
-        if reply.played:
-            self._decide(events.ReplyPaused(t, reply.id) if quiet else events.ReplyResumed(t, reply.id, at))
+        ledger.decide(*reply.announcements(ledger.t))
+        if not reply.finished:
+            self._keep_quiet(reply, self.held or (spoken_over and reply.spoken))
+            ledger.decide(*reply.announcements(ledger.t))
+        for call in reply.actions_reached():
+            entry = ledger.identified(Entry("action", call=call))
+            self.history.add_action(entry, reply.entry)
+            ledger.decide(reply.action_event(ledger.t, entry.id, call))
+        if reply.finished:
+            self._conclude(reply)
 
-    def learn(self, t: float, news: ReplyNews) -> None:
-        reply = self.replies[news.reply]
-        match news:
-            case ClauseWritten():
-                reply.script.written.append(news.text)
-                reply.written_at = reply.written_at or t
-            case SpeechWritten():
-                reply.script.add_speech(news.seconds, news.text, news.words)
-                reply.voiced_at = reply.voiced_at or t
-            case GenerationEnded():
-                reply.ended = news
-                reply.script.complete = True
-            case Played():
-                if reply.played is None and news.seconds:
-                    self._decide(events.ReplyStarted(t, reply.id, self.name, reply.delay(t)))
-                reply.played = news
-        if reply.played:
-            for line in reply.script.lines[reply.lines_announced :]:
-                self._decide(events.ReplyText(t, reply.id, line.text, line.at))
-            reply.lines_announced = len(reply.script.lines)
-            if reply.played.finished:
-                self._conclude(t, reply, interrupted=False)
-
-    def improvise(self, t: float, word: str, reply_ids: Iterator[int]) -> None:
+    def improvise(self, word: str) -> None:
         if self.current:
             return
-        if self._improvisation is None:
-            self._improvisation = _Improvisation(next(reply_ids), t)
-            self._decide(events.ReplyStarted(t, self._improvisation.id, self.name, delay=None))
-        self._improvisation.words.append(word)
-        self._decide(events.ReplyText(t, self._improvisation.id, word, t - self._improvisation.begun_at))
+        t, decide, said = self._ledger.t, self._ledger.decide, self._improvisation
+        if said is None:
+            said = self._improvisation = _Improvisation(next(self._ledger.reply_ids), t)
+            decide(events.ReplyStarted(t, said.id, self.name, delay=None, npc=self.npc))
+        said.words.append(word)
+        decide(events.ReplyText(t, said.id, word, t - said.begun_at, npc=self.npc))
 
-    def end_improvisation(self, t: float, interrupted: bool) -> None:
+    def end_improvisation(self, interrupted: bool) -> None:
         said, self._improvisation = self._improvisation, None
         if said:
             text = " ".join(said.words)
-            self.history = self.history.then(Message("assistant", text))
-            self._decide(events.ReplyDone(t, said.id, text, text, interrupted, underruns=0))
+            self.history.add(self._ledger.identified(Entry("reply", text)))
+            self._keep_small()
+            self._ledger.decide(
+                events.ReplyDone(self._ledger.t, said.id, text, text, interrupted, underruns=0, npc=self.npc)
+            )
 
-    @property
-    def _message_count(self) -> int:
-        return self.history.first + len(self.history.turns)
+    def _prompt(self, persona: Persona) -> Prompt:
+        history = self.history
+        return Prompt(persona.instructions, tuple(history.entries), history.summary, bool(persona.name))
 
-    def _conclude(self, t: float, reply: ReplyState, interrupted: bool) -> None:
-        played = reply.played or Played(reply.id, 0.0)
-        heard = reply.script.heard(played.seconds if interrupted else float("inf"))
-        if reply.ended and reply.ended.error:
-            code = "prompt_too_long" if reply.ended.too_long else "reply_failed"
-            self._decide(events.Error(t, code, reply.ended.error))
-        if reply.ended and reply.ended.too_long:
+    def _keep_quiet(self, reply: ReplyState, quiet: bool) -> None:
+        """Fall silent, or go on from the start of the word that was cut."""
+        if reply.paused == quiet:
+            return
+        t, decide = self._ledger.t, self._ledger.decide
+        reply.paused = quiet
+        at = reply.script.word_start(reply.position) if self._rewinds else reply.position
+        if reply.spoken:
+            decide(Pause(self.name) if quiet else Play(self.name, reply.id, at))
+        if reply.started and quiet:
+            decide(events.ReplyPaused(t, reply.id, **reply.labels))
+        elif reply.started:
+            decide(events.ReplyResumed(t, reply.id, at, **reply.labels))
+
+    def _conclude(self, reply: ReplyState) -> None:
+        ledger = self._ledger
+        reply.write_down(reply.heard)
+        if reply.ended and reply.ended.too_long and reply.ask.cue:
             # Kept, it would push every earlier turn out of the context.
-            self.history = self.history.without_last()
-        elif heard:
-            self.history = self.history.then(Message("assistant", heard))
+            for history in reply.histories:
+                history.remove([reply.ask.cue.id, reply.entry])
         self.current = None
         self.discard(reply)
-        self._decide(events.ReplyDone(t, reply.id, reply.script.text, heard, interrupted, played.underruns))
-        if not interrupted:
-            self._decide(Prepare(self.name, self.history))
+        ledger.finished[reply.id] = reply
+        if len(ledger.finished) > CUTTABLE_REPLIES:
+            del ledger.finished[next(iter(ledger.finished))]
+        ledger.decide(*reply.last_events(ledger.t))
+        for member in self.company:
+            member._keep_small()
+            if not reply.interrupted:
+                member.prepare()
+
+    def _keep_small(self) -> None:
+        if self.persona.name and sum(entry.size for entry in self.history.entries) > MOST_HISTORY_BYTES:
+            shorter = list(self._prompt(self.persona).shortenings())
+            fitting = (
+                ids for kept, ids in shorter if sum(e.size for e in kept.entries) <= MOST_HISTORY_BYTES
+            )
+            self.let_go(next(fitting, shorter[-1][1]))
+
+    def _summarise(self) -> None:
+        if self.history.leaving and not self._summarising:
+            self._summarising = True
+            self._ledger.decide(Summarise(self.name, self.history.summary, tuple(self.history.leaving)))

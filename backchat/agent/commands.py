@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from backchat.agent.history import Prompt
+from backchat.agent.history import Entry, Prompt
+from backchat.agent.persona import Persona
+from backchat.pipeline.interfaces import Options
 
 
 @dataclass(frozen=True)
 class Transcribe:
-    player: str
+    microphone: str
     start: float
     until: float
     hints: tuple[str, ...]
@@ -15,7 +17,7 @@ class Transcribe:
 
 @dataclass(frozen=True)
 class JudgeEnding:
-    player: str
+    microphone: str
     start: float
     until: float
 
@@ -26,6 +28,16 @@ class Prepare:
 
     character: str
     prompt: Prompt
+    options: Options
+
+
+@dataclass(frozen=True)
+class Summarise:
+    """When the LLM is idle, fold these entries into the summary."""
+
+    character: str
+    summary: str
+    entries: tuple[Entry, ...]
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,9 @@ class Generate:
 
     character: str
     reply: int
-    prompt: Prompt
+    source: Prompt | str
+    """What the LLM is asked, or the exact line."""
+    persona: Persona
 
 
 @dataclass(frozen=True)
@@ -62,4 +76,4 @@ class Finish:
     pass
 
 
-Command = Transcribe | JudgeEnding | Prepare | Generate | Play | Pause | Drop | Finish
+Command = Transcribe | JudgeEnding | Prepare | Summarise | Generate | Play | Pause | Drop | Finish

@@ -1,150 +1,207 @@
 """The pure core: observations in, commands and events out. It never waits and never reads a clock."""
 
-import itertools
-from dataclasses import dataclass
 from typing import assert_never
 
 from backchat import events
 from backchat.agent import inbox
-from backchat.agent.character import CharacterState, Decision, ReplyState
+from backchat.agent.character import CharacterState
 from backchat.agent.commands import Finish
 from backchat.agent.cues import Cues
-from backchat.agent.turns import Turn, TurnTracker
+from backchat.agent.floor import Claim, Floor, Standing, make_way
+from backchat.agent.history import UNNAMED
+from backchat.agent.ledger import Decision, Ledger
+from backchat.agent.player import Player
+from backchat.agent.turns import TurnTracker
 from backchat.config.settings import Settings
 from backchat.pipeline import reports
 
-
-@dataclass
-class _Player:
-    name: str
-    addressee: CharacterState
-    tracker: TurnTracker
-    draft: ReplyState | None = None
+_OfOneCharacter = (
+    inbox.CharacterChanged
+    | inbox.CharacterClosed
+    | inbox.ReplyAsked
+    | inbox.EntryAdded
+    | inbox.EntryRemoved
+    | inbox.ActionAnswered
+    | inbox.ContextFilled
+    | inbox.Summarised
+    | reports.Improvised
+    | reports.FellSilent
+    | reports.StartedAfresh
+)
 
 
 class Core:
+    """A step costs nothing for a character that is silent, however many there are."""
+
     def __init__(self, settings: Settings, has_turn_model: bool) -> None:
         self.characters: dict[str, CharacterState] = {}
-        self._players: dict[str, _Player] = {}
+        self.players: dict[str, Player] = {}
+        self.ledger = Ledger()
+        self.floor = Floor(self.ledger)
         self._settings = settings.turn
         self._cues = Cues.of(settings.asr.language)
-        self._hints = settings.asr.hints
+        self._expected = settings.asr.hints
         self._has_turn_model = has_turn_model
-        self._reply_ids = itertools.count(1)
         self._input_ended = False
-        self._decisions: list[Decision] = []
 
     def step(self, t: float, observation: inbox.Observation) -> list[Decision]:
-        self._learn(t, observation)
-        for player in self._players.values():
-            self._advance(t, player)
-        for character in dict.fromkeys(player.addressee for player in self._players.values()):
-            character.keep_quiet(t, self._is_spoken_over(character))
-        if self._input_ended and self._is_idle():
+        ledger = self.ledger
+        ledger.t, ledger.decisions = t, []
+        self._learn(observation)
+        self._carry_on()
+        for player in self.players.values():
+            if player.tracker.turn:
+                player.advance(self._hints(player), self._speakers())
+        self._carry_on()
+        while self.floor.advance(self._speakers()):
+            self._carry_on()
+        if (
+            self._input_ended
+            and self.floor.is_quiet
+            and not any(p.tracker.turn for p in self.players.values())
+        ):
             self._input_ended = False
             for character in self.characters.values():
-                character.end_improvisation(t, interrupted=True)
-            self._decide(Finish())
-        decisions, self._decisions = self._decisions, []
-        return decisions
+                character.end_improvisation(interrupted=True)
+            ledger.decide(Finish())
+        return ledger.decisions
 
-    def _decide(self, *decisions: Decision) -> None:
-        self._decisions += decisions
+    def _learn(self, seen: inbox.Observation) -> None:
+        # News of a reply that was dropped, or of a character or microphone that was closed, finds no owner.
+        if isinstance(seen, inbox.Hearing):
+            if player := self.players.get(seen.microphone):
+                player.learn(seen)
+        elif isinstance(seen, inbox.Writing | reports.Played):
+            if reply := self.ledger.replies.get(seen.reply):
+                reply.learn(self.ledger.t, seen)
+        elif isinstance(seen, _OfOneCharacter):
+            if character := self.characters.get(seen.character):
+                self._tell(character, seen)
+        else:
+            match seen:
+                case inbox.CharacterOpened():
+                    self._open(seen)
+                case inbox.SceneOpened():
+                    self.floor.open_scene(seen, self.characters)
+                case inbox.SceneClosed(scene):
+                    self.floor.close_scene(scene)
+                case inbox.MicrophoneOpened():
+                    self._listen(seen)
+                case inbox.MicrophoneClosed(microphone):
+                    self.players.pop(microphone).abandon_turn()
+                case inbox.TurnEnded(microphone):
+                    self.players[microphone].tracker.close()
+                case inbox.TurnAbandoned(microphone):
+                    self.players[microphone].abandon_turn()
+                case inbox.InputEnded():
+                    self._input_ended = True
+                case inbox.NamesExpected(names):
+                    self._expected = tuple(dict.fromkeys(self._expected + names))
+                case inbox.Stopped(name):
+                    for character in self._one_or_all(name):
+                        self.floor.stop(character)
+                case inbox.Held(name, held):
+                    for character in self._one_or_all(name):
+                        character.held = held
+                case inbox.PlaybackReported():
+                    if reply := self.ledger.replies.get(seen.reply):
+                        reply.reported = seen.seconds
+                    elif reply := self.ledger.finished.get(seen.reply):
+                        reply.cut(seen)
+                case reports.Trouble(message):
+                    self.ledger.decide(events.Notice(self.ledger.t, message))
+                case _:
+                    assert_never(seen)
 
-    def _learn(self, t: float, seen: inbox.Observation) -> None:
+    def _tell(self, character: CharacterState, seen: _OfOneCharacter) -> None:
         match seen:
-            case inbox.CharacterOpened(name, instructions):
-                self.characters[name] = CharacterState(name, instructions, self._decide)
-            case inbox.MicrophoneOpened(name, addressee):
-                tracker = TurnTracker(name, self._settings, self._cues, self._has_turn_model)
-                self._players[name] = _Player(name, self.characters[addressee], tracker)
-            case inbox.InputEnded():
-                self._input_ended = True
-            case inbox.NamesExpected(names):
-                self._hints = tuple(dict.fromkeys(self._hints + names))
-            case inbox.FrameHeard(name, until, probability):
-                self._hear(t, self._players[name], until, probability)
-            case inbox.Transcribed(name, text, error):
-                self._players[name].tracker.take_transcript(text)
-                if error:
-                    self._decide(events.Error(t, "recognition_failed", error))
-            case inbox.EndingJudged(name, until, probability):
-                self._players[name].tracker.take_judgement(until, probability)
-            case inbox.LineTyped(name, addressee, text):
-                character = self.characters[addressee]
-                character.interrupt(t)
-                self._decide(events.UserTurn(t, name, text, t, t))
-                character.commit(t, character.draft(t, next(self._reply_ids), text, turn_end=t))
-            case inbox.ClauseWritten() | inbox.SpeechWritten() | inbox.GenerationEnded() | reports.Played():
-                # News of a reply that has been dropped finds no owner.
-                for character in self.characters.values():
-                    if seen.reply in character.replies:
-                        character.learn(t, seen)
-            case inbox.ContextFilled(name, keep_from):
-                self.characters[name].history = self.characters[name].history.starting_at(keep_from)
-            case reports.Improvised(name, word):
-                self.characters[name].improvise(t, word, self._reply_ids)
-            case reports.FellSilent(name):
-                self.characters[name].end_improvisation(t, interrupted=False)
+            case inbox.CharacterChanged():
+                character.become(seen.persona)
+            case inbox.CharacterClosed():
+                self._close(character)
+            case inbox.ReplyAsked():
+                self._ask(character, seen)
+            case inbox.EntryAdded():
+                character.remember(seen.entry, seen.before)
+            case inbox.EntryRemoved():
+                character.forget(seen.entry)
+            case inbox.ActionAnswered():
+                character.take_result(seen.call, seen.result)
+            case inbox.ContextFilled():
+                character.let_go(seen.entries)
+            case inbox.Summarised():
+                character.take_summary(seen)
+            case reports.Improvised():
+                character.improvise(seen.word)
+            case reports.FellSilent():
+                character.end_improvisation(interrupted=False)
             case reports.StartedAfresh(name, reason, steps):
-                self.characters[name].end_improvisation(t, interrupted=True)
-                self._decide(events.DuplexReset(t, name, reason, steps))
-            case reports.Trouble(message):
-                self._decide(events.Notice(t, message))
+                character.end_improvisation(interrupted=True)
+                self.ledger.decide(events.DuplexReset(self.ledger.t, name, reason, steps, npc=character.npc))
             case _:
                 assert_never(seen)
 
-    def _hear(self, t: float, player: _Player, until: float, probability: float) -> None:
-        was_silent = player.tracker.turn is None
-        player.tracker.hear(until, probability)
-        if was_silent and player.tracker.turn:
-            self._decide(events.UserSpeaking(t, player.name, True))
+    def _open(self, opened: inbox.CharacterOpened) -> None:
+        if opened.character in self.characters:
+            self._close(self.characters[opened.character])
+        character = self.characters[opened.character] = CharacterState(opened, self.ledger)
+        for player in self.players.values():
+            if player.opened.character == character.name:
+                player.turn_to(character)
 
-    def _advance(self, t: float, player: _Player) -> None:
-        """Start early and commit late: draft a reply at every pause, and play it once the turn is over."""
-        tracker, character = player.tracker, player.addressee
-        turn = tracker.turn
-        if turn is None:
+    def _close(self, character: CharacterState) -> None:
+        for player in self.players.values():
+            if player.addressee is character:
+                player.turn_to(None)
+        self.floor.leave_scene(character)
+        self.floor.stop(character)
+        del self.characters[character.name]
+
+    def _listen(self, opened: inbox.MicrophoneOpened) -> None:
+        name = opened.microphone
+        if name not in self.players:
+            tracker = TurnTracker(name, self._settings, self._cues, self._has_turn_model)
+            self.players[name] = Player(opened, tracker, self._cues, self.ledger, self.floor)
+        player = self.players[name]
+        player.turn_to(self.characters.get(opened.character))
+        player.opened = opened
+        player.tracker.settings = self._settings.model_copy(update=opened.turn)
+        player.tracker.push_to_talk = opened.push_to_talk
+
+    def _ask(self, character: CharacterState, ask: inbox.ReplyAsked) -> None:
+        if not self.floor.has_room(ask, character):
             return
-        self._decide(*tracker.requests(self._hints))
-        if player.draft and not (turn.transcribed and character.still_answers(player.draft, turn.text)):
-            character.discard(player.draft)
-            player.draft = None
-        if not turn.transcribed:
-            return
-        if not self._deserves_answer(player, turn):
-            if turn.closed or tracker.silence >= self._settings.min_wait:
-                self._end_turn(t, player)
-            return
-        if self._settings.interruptions:
-            character.interrupt(t)
-        if character.current:
-            return
-        draft = player.draft = player.draft or character.draft(
-            t, next(self._reply_ids), turn.text, turn.words_end
+        t = self.ledger.t
+        if ask.player is not None and ask.cue:
+            make_way(character, ask.player)
+            self.ledger.decide(
+                events.UserTurn(t, ask.player, ask.cue.text, t, t, npc=character.npc, id=ask.id)
+            )
+        self.floor.queue(
+            Claim(character, Standing.PROMPT if ask.player is None else Standing.PLAYER, t), ask, t
         )
-        # Until there is something to play, nothing is lost by leaving the turn open for more.
-        if tracker.is_over() and (draft.ready or tracker.silence >= self._settings.max_wait):
-            self._end_turn(t, player)
-            self._decide(events.UserTurn(t, player.name, turn.text, turn.start, turn.words_end))
-            character.commit(t, draft)
 
-    def _deserves_answer(self, player: _Player, turn: Turn) -> bool:
-        reply = player.addressee.current
-        if reply and self._cues.is_murmur(turn.text):
-            # "Yes" over the last word of a question is its answer.
-            return bool(turn.text) and reply.has_just_asked
-        return bool(turn.text)
+    def _carry_on(self) -> None:
+        for reply in list(self.ledger.replies.values()):
+            character = self.characters[reply.ask.character]
+            if character.current is reply:
+                character.carry_on(
+                    any(player.speaks_over(character, reply) for player in self.players.values())
+                )
 
-    def _end_turn(self, t: float, player: _Player) -> None:
-        player.tracker.end_turn()
-        player.draft = None
-        self._decide(events.UserSpeaking(t, player.name, False))
+    def _speakers(self) -> list[Claim]:
+        return [claim for player in self.players.values() if (claim := player.claim)]
 
-    def _is_spoken_over(self, character: CharacterState) -> bool:
-        turns = (player.tracker.turn for player in self._players.values() if player.addressee is character)
-        return self._settings.interruptions and any(turn and turn.trusted for turn in turns)
+    def _hints(self, player: Player) -> tuple[str, ...]:
+        """The likeliest names last, since a recogniser that is short of room keeps those."""
+        character = player.addressee
+        if character is None or not character.npc:
+            return self._expected
+        players = [other.opened.player for other in self.players.values()]
+        players += [entry.speaker for entry in character.history.entries]
+        members = [member.persona.name for member in character.company]
+        names = [*self._expected, *character.persona.lexicon, *players, *members, character.persona.name]
+        return tuple(name for name in reversed(dict.fromkeys(reversed(names))) if name not in ("", UNNAMED))
 
-    def _is_idle(self) -> bool:
-        speaking = any(player.tracker.turn for player in self._players.values())
-        return not speaking and not any(character.current for character in self.characters.values())
+    def _one_or_all(self, name: str | None) -> list[CharacterState]:
+        return [character for character in self.characters.values() if name in (None, character.name)]

@@ -1,18 +1,20 @@
 """Runs the listening models on one microphone, and keeps the recent audio that the core may ask about."""
 
 from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
+from backchat.agent import inbox
 from backchat.agent.commands import JudgeEnding, Transcribe
-from backchat.agent.inbox import EndingJudged, FrameHeard, InputEnded, Transcribed
-from backchat.agent.reply import Post
 from backchat.agent.turns import FRAME_SECONDS, PAUSE_FRAMES
+from backchat.agent.witness import Witness
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
-from backchat.audio_io.devices import Microphone, endless_silence
+from backchat.audio_io.devices import endless_silence
 from backchat.errors import describe
 from backchat.pipeline.duplex import DuplexOutput
 from backchat.pipeline.gate import Deadline
@@ -21,6 +23,15 @@ from backchat.pipeline.reports import Trouble
 
 # Kept beyond the longest turn, for a recogniser that is running late.
 SPARE_SECONDS = 30
+# Audio that is this far ahead of the clock was sent faster than it was spoken.
+AHEAD_SECONDS = 0.25
+
+Mark = inbox.MicrophoneOpened | inbox.GapPassed | inbox.TurnEnded | inbox.TurnAbandoned
+"""Something that takes effect at its place in a microphone's audio."""
+
+
+class Source(Protocol):
+    def listen(self) -> AsyncGenerator[Audio | Mark, None]: ...
 
 
 @dataclass(frozen=True)
@@ -30,47 +41,52 @@ class Ears:
     turn_model: TurnModel | None
 
 
+class Host(Protocol):
+    clock: Callable[[], float]
+    witness: Witness
+
+    def post(self, observation: inbox.Observation) -> None: ...
+
+    def decided(self, microphone: str) -> Awaitable[None]:
+        """Wait until the core knows whether the microphone's turn is over."""
+
+
 class Listener:
     """With `ears` it finds turns, and with `duplex` it lets that model hear everything."""
 
     def __init__(
-        self,
-        player: str,
-        microphone: Microphone,
-        ears: Ears | None,
-        duplex: DuplexOutput | None,
-        longest_turn: float,
-        post: Post,
+        self, name: str, ears: Ears | None, duplex: DuplexOutput | None, longest_turn: float, host: Host
     ) -> None:
-        self._player = player
-        self._microphone = microphone
+        self._name = name
         self._recogniser = ears.recogniser if ears else None
         self._turn_model = ears.turn_model if ears else None
         self._detector = ears.detector.stream() if ears else None
         self._duplex = duplex
-        self._post = post
+        self._host = host
+        self._post = host.post
         self._resampler = Resampler(LISTENING_RATE, live=True)
         self._framer = Framer(VAD_FRAME)
         self._frames: deque[Samples] = deque(maxlen=round((longest_turn + SPARE_SECONDS) / FRAME_SECONDS))
         self._count = 0
+        self._offset = 0.0
 
     @property
     def level(self) -> float:
         return rms(self._frames[-1]) if self._frames else 0.0
 
-    async def run(self) -> None:
-        async with aclosing(self._microphone.listen()) as stream:
-            async for audio in stream:
-                await self._hear(audio)
+    async def run(self, source: Source) -> None:
+        async with aclosing(source.listen()) as stream:
+            async for item in stream:
+                await (self._hear(item) if isinstance(item, Audio) else self._pass_on(item))
         # The last turn ends as any other does: in silence.
         ended, seconds = False, 0.0
-        async with aclosing(endless_silence(LISTENING_RATE)) as stream:
-            async for audio in stream:
+        async with aclosing(endless_silence(LISTENING_RATE)) as quiet:
+            async for audio in quiet:
                 await self._hear(audio)
                 seconds += audio.seconds
                 if not ended and not (self._duplex and self._duplex.may_still_answer(seconds)):
                     ended = True
-                    self._post(InputEnded())
+                    self._post(inbox.InputEnded())
 
     async def transcribe(self, request: Transcribe) -> None:
         samples = self._between(request.start, request.until)
@@ -79,9 +95,9 @@ class Listener:
             if self._recogniser:
                 text = await self._recogniser.transcribe(samples, request.hints, Deadline.now())
         except Exception as error:
-            self._post(Transcribed(self._player, "", describe(error)))
+            self._post(inbox.Transcribed(self._name, "", describe(error)))
         else:
-            self._post(Transcribed(self._player, text))
+            self._post(inbox.Transcribed(self._name, text))
 
     async def judge(self, request: JudgeEnding) -> None:
         probability = None
@@ -91,17 +107,29 @@ class Listener:
                 probability = await self._turn_model.finished(samples, Deadline.now())
         except Exception as error:
             self._post(Trouble(f"the turn model failed ({describe(error)}); check turn.model"))
-        self._post(EndingJudged(self._player, request.until, probability))
+        self._post(inbox.EndingJudged(self._name, request.until, probability))
+
+    async def _pass_on(self, mark: Mark) -> None:
+        if isinstance(mark, inbox.GapPassed):
+            self._offset = mark.offset
+        self._post(mark)
+        if isinstance(mark, inbox.TurnEnded):
+            await self._host.decided(self._name)
 
     async def _hear(self, audio: Audio) -> None:
         if self._duplex:
             await self._duplex.hear(audio)
         for frame in self._framer.cut(self._resampler.convert(audio)):
+            at = self._count * FRAME_SECONDS + self._offset
+            if at > self._host.clock() + AHEAD_SECONDS:
+                # Or a recording would run past the ends of its turns while the models are still at work.
+                await self._host.decided(self._name)
+            self._host.witness.heard(self._name, at, Audio(frame, LISTENING_RATE))
             self._frames.append(frame)
             self._count += 1
             if self._detector:
                 probability = await self._detector.probability(frame)
-                self._post(FrameHeard(self._player, self._count * FRAME_SECONDS, probability))
+                self._post(inbox.FrameHeard(self._name, self._count * FRAME_SECONDS, probability))
 
     def _between(self, start: float, until: float) -> Samples:
         oldest = self._count - len(self._frames)

@@ -1,93 +1,178 @@
 """A reply's generation: LLM -> speakable text -> clauses -> voice -> output, in one task group."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from backchat.agent import inbox
+from backchat.agent.commands import Generate
 from backchat.agent.history import Prompt
-from backchat.agent.inbox import ClauseWritten, ContextFilled, GenerationEnded, Observation, SpeechWritten
+from backchat.config.settings import Settings
 from backchat.errors import PromptTooLong, describe, first_cause
+from backchat.pipeline import trace
+from backchat.pipeline.actions import Call
 from backchat.pipeline.clauses import PIECES, clauses_of
-from backchat.pipeline.gate import Deadline
-from backchat.pipeline.graph import Stage, open_graph
-from backchat.pipeline.interfaces import LanguageModel, Message, Voice
+from backchat.pipeline.gate import Deadline, Rank
+from backchat.pipeline.graph import Flow, Stage, open_graph
+from backchat.pipeline.interfaces import LanguageModel, Message, Usage, Written
 from backchat.pipeline.playout import Output
 from backchat.pipeline.speech import CHARACTERS_PER_SECOND, SPEECH_BOUND, Speech
+from backchat.pipeline.voices import Voices
 
 T = TypeVar("T")
-Post = Callable[[Observation], None]
+Post = Callable[[inbox.Observation], None]
 
 
 @dataclass(frozen=True)
-class Character:
-    """What gives one character its words and its voice."""
+class Mouth:
+    """What gives characters their words and their voices."""
 
-    name: str
-    instructions: str
     llm: LanguageModel
-    voice: Voice
-    output: Output
+    voices: Voices
     first_clause_words: int
     text_stages: Sequence[Stage[str, str]] = ()
     speech_stages: Sequence[Stage[Speech, Speech]] = ()
 
-    async def fit(self, prompt: Prompt, ask: Callable[[list[Message]], Awaitable[T]], post: Post) -> T:
-        """Put the prompt to the LLM, leaving old turns out if that is what it takes."""
-        for shortened in prompt.shortenings():
-            try:
-                answer = await ask(shortened.messages)
-            except PromptTooLong as error:
-                refusal = error
-                continue
-            if shortened is not prompt:
-                post(ContextFilled(self.name, shortened.first))
-            return answer
-        raise refusal
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        llm: LanguageModel | None,
+        voices: Voices | None,
+        text_stages: Sequence[Stage[str, str]] = (),
+        speech_stages: Sequence[Stage[Speech, Speech]] = (),
+    ) -> "Mouth | None":
+        """None for Moshi alone, which has neither an LLM nor a voice."""
+        if llm is None or voices is None:
+            return None
+        return cls(llm, voices, settings.agent.first_clause_words, text_stages, speech_stages)
+
+
+async def fit(character: str, prompt: Prompt, ask: Callable[[list[Message]], Awaitable[T]], post: Post) -> T:
+    """Put the prompt to the LLM, leaving old turns out if that is what it takes."""
+    for shortened, dropped in prompt.shortenings():
+        try:
+            answer = await ask(shortened.messages)
+        except PromptTooLong as error:
+            refusal = error
+            continue
+        if dropped:
+            post(inbox.ContextFilled(character, dropped))
+        return answer
+    raise refusal
 
 
 class Reply:
     """Cancelling the task that runs it ends all of its work, so no stage knows about interruption."""
 
-    def __init__(self, reply_id: int, character: Character, prompt: Prompt, post: Post) -> None:
-        self._id = reply_id
-        self._character = character
-        self._prompt = prompt
+    def __init__(self, order: Generate, mouth: Mouth, output: Output, post: Post) -> None:
+        self._id = order.reply
+        self._order = order
+        self._persona = order.persona
+        self._mouth = mouth
+        self._output = output
         self._post = post
+        self._usage = Usage()
+        self._call: Call | None = None
         # Two deadlines, so that the voice gets the cores from the LLM as soon as there is a clause.
-        self._next_clause = Deadline.now()
-        self._next_speech = Deadline.now()
+        rank = Rank.BACKGROUND if order.persona.background else Rank.FOREGROUND
+        self._next_clause = Deadline.now(rank)
+        self._next_speech = Deadline.now(rank)
 
     async def run(self) -> None:
-        ended = GenerationEnded(self._id)
+        trace.reply_id.set(self._id)
+        ended = inbox.GenerationEnded(self._id)
         try:
             await self._generate()
         except Exception as error:
-            ended = GenerationEnded(self._id, describe(error), isinstance(first_cause(error), PromptTooLong))
-        self._character.output.end(self._id)
-        self._post(ended)
+            ended = replace(
+                ended, error=describe(error), too_long=isinstance(first_cause(error), PromptTooLong)
+            )
+        self._output.end(self._id)
+        self._post(replace(ended, usage=self._usage))
 
     async def _generate(self) -> None:
-        character = self._character
-        write = partial(character.llm.generate, deadline=self._next_clause)
-        text = await character.fit(self._prompt, write, self._post)
+        source = self._order.source
+        stream = _exactly(source) if isinstance(source, str) else await self._ask_llm(source)
         async with open_graph() as graph:
-            clauses = clauses_of(graph.source(text, PIECES), character.first_clause_words)
-            for text_stage in character.text_stages:
-                clauses = clauses.through(text_stage)
-            speech = character.voice.speak(clauses.through(self._note_clauses), self._next_speech)
-            for speech_stage in character.speech_stages:
-                speech = speech.through(speech_stage, SPEECH_BOUND)
-            async for piece in speech:
-                self._next_speech.extend(piece.audio.seconds)
-                await character.output.write(self._id, piece)
-                self._post(SpeechWritten(self._id, piece.audio.seconds, piece.text, piece.words))
+            written = graph.source(stream)
+            # An action waits for the speech before it, which is how it gets its place in time.
+            while True:
+                await self._say(graph.source(self._up_to_a_call(written), PIECES))
+                call, self._call = self._call, None
+                if call is None:
+                    return
+                self._post(inbox.ActionWritten(self._id, call))
+
+    async def _ask_llm(self, prompt: Prompt) -> AsyncIterator[Written]:
+        async def ask(messages: list[Message]) -> AsyncIterator[Written]:
+            stream = await self._mouth.llm.generate(messages, self._next_clause, self._persona.options)
+            trace.trace("prompt", messages=messages)
+            return stream
+
+        return await fit(self._order.character, prompt, ask, self._post)
+
+    async def _up_to_a_call(self, written: Flow[Written]) -> AsyncIterator[str]:
+        async for item in written:
+            if isinstance(item, Usage):
+                self._usage = item
+                continue
+            trace.trace("written", text=item)
+            if isinstance(item, Call):
+                self._call = item
+                return
+            yield item
+
+    async def _say(self, text: Flow[str]) -> None:
+        mouth, persona = self._mouth, self._persona
+        if persona.medium == "text":
+            async for piece in text:
+                self._post(inbox.ClauseWritten(self._id, piece, self._usage))
+            return
+        scripted = isinstance(self._order.source, str)
+        if persona.name and not scripted:
+            text = text.through(partial(_without_label, f"{persona.name}:"))
+        hurried = persona.medium == "speech" and not scripted
+        clauses = clauses_of(text, mouth.first_clause_words if hurried else 0)
+        for text_stage in mouth.text_stages:
+            clauses = clauses.through(text_stage)
+        if persona.medium == "captions":
+            async for _ in self._note_clauses(clauses.channel):
+                pass
+            return
+        voice = mouth.voices.get(persona.voice, persona.speed, persona.lexicon, cached=scripted)
+        speech = voice.speak(clauses.through(self._note_clauses), self._next_speech)
+        for speech_stage in mouth.speech_stages:
+            speech = speech.through(speech_stage, SPEECH_BOUND)
+        async for sound in speech:
+            trace.trace("voice", text=sound.text, audio=sound.audio)
+            self._next_speech.extend(sound.audio.seconds)
+            await self._output.write(self._id, sound)
+            self._post(inbox.SpeechWritten(self._id, sound.audio.seconds, sound.text, sound.words))
 
     async def _note_clauses(self, clauses: AsyncIterator[str]) -> AsyncIterator[str]:
         async for clause in clauses:
             if not isinstance(clause, str):
                 raise TypeError(f"a text stage yielded {type(clause).__name__}, not str")
             if text := clause.strip():
+                trace.trace("clause", text=text)
                 self._next_clause.extend(len(text) / CHARACTERS_PER_SECOND)
-                self._post(ClauseWritten(self._id, text))
+                self._post(inbox.ClauseWritten(self._id, text, self._usage))
                 yield text
+
+
+async def _exactly(line: str) -> AsyncIterator[Written]:
+    yield line
+
+
+async def _without_label(label: str, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
+    """Having read "Ann: Hello", an LLM is apt to begin its own line with its own name."""
+    opening = ""
+    async for piece in pieces:
+        opening = (opening + piece).lstrip()
+        if not label.startswith(opening):
+            break
+    yield opening.removeprefix(label)
+    async for piece in pieces:
+        yield piece

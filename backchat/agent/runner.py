@@ -1,61 +1,122 @@
 """Runs a conversation: puts each observation to the core, in order, and carries out what it decides."""
 
 import asyncio
+import contextvars
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, assert_never
 
 from backchat.agent import commands, inbox
 from backchat.agent.core import Core
-from backchat.agent.listener import Ears, Listener
-from backchat.agent.reply import Character, Reply
-from backchat.audio_io.devices import Microphone
+from backchat.agent.listener import Ears, Listener, Source
+from backchat.agent.reply import Mouth, Reply, fit
+from backchat.agent.signals import Signal
+from backchat.agent.summary import summarise
+from backchat.agent.witness import Witness
 from backchat.config.settings import Settings
-from backchat.errors import BackchatError, first_cause
+from backchat.errors import BackchatError, PromptTooLong, describe, first_cause
 from backchat.events import Event
+from backchat.pipeline import trace
 from backchat.pipeline.duplex import DuplexOutput
 from backchat.pipeline.playout import Output
+from backchat.pipeline.reports import Trouble
+
+Task = asyncio.Task[None]
+
+
+@dataclass
+class _Seat:
+    """A character's output, and the work that is done for it between replies."""
+
+    output: Output
+    playing: Task
+    preparing: Task | None = None
+    summarising: Task | None = None
+
+    def stop_preparing(self) -> None:
+        if self.preparing:
+            self.preparing.cancel()
+
+    def vacate(self) -> None:
+        for task in (self.playing, self.preparing, self.summarising):
+            if task:
+                task.cancel()
 
 
 class Runner:
-    """Its timeline starts when it is made, and `close` ends every task that it started."""
+    """Its timeline starts when it is made, and `close` ends every task that it started.
 
-    def __init__(self, settings: Settings, ears: Ears | None, emit: Callable[[Event], None]) -> None:
+    Without a `mouth`, characters speak only if their outputs do so by themselves.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        ears: Ears | None,
+        mouth: Mouth | None,
+        emit: Callable[[Event], None],
+        signal: Callable[[Signal], None] = lambda _: None,
+        witness: Witness | None = None,
+    ) -> None:
         self.core = Core(settings, has_turn_model=bool(ears and ears.turn_model))
         self.listeners: dict[str, Listener] = {}
+        self.witness = witness or Witness()
         self._settings = settings
         self._ears = ears
+        self._mouth = mouth
         self._emit = emit
-        self._characters: dict[str, Character] = {}
+        self._signal = signal
+        self._seats: dict[str, _Seat] = {}
         self._loop = asyncio.get_running_loop()
         began = self._loop.time()
         self.clock: Callable[[], float] = lambda: self._loop.time() - began
         self._inbox: deque[inbox.Observation] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._generating: dict[int, asyncio.Task[None]] = {}
-        self._preparing: dict[str, asyncio.Task[None]] = {}
+        self._stepped = asyncio.Event()
+        self._tasks: set[Task] = set()
+        self._listening: dict[str, Task] = {}
+        self._generating: dict[int, Task] = {}
         self._failure: BaseException | None = None
         self.over: asyncio.Future[None] = self._loop.create_future()
+        self.witness.begin(lambda: self.clock(), lambda message: self.post(Trouble(message)))
 
-    def add_character(self, character: Character) -> None:
-        self._characters[character.name] = character
-        self._spawn(character.output.run(self.post))
-        self.post(inbox.CharacterOpened(character.name, character.instructions))
+    def add_character(self, opened: inbox.CharacterOpened, output: Output) -> None:
+        self.remove_character(opened.character)
+        self._seats[opened.character] = _Seat(output, self.spawn(output.run(self.post)))
+        self.post(opened)
 
-    def add_improviser(self, name: str, output: Output) -> None:
-        """A character with no LLM, whose output does all the talking."""
-        self._spawn(output.run(self.post))
-        self.post(inbox.CharacterOpened(name, ""))
+    def remove_character(self, name: str) -> None:
+        if name in self._seats:
+            self.post(inbox.CharacterClosed(name))
+            self._seats.pop(name).vacate()
 
     def add_microphone(
-        self, player: str, addressee: str, microphone: Microphone, duplex: DuplexOutput | None = None
+        self, opened: inbox.MicrophoneOpened, source: Source, duplex: DuplexOutput | None = None
     ) -> None:
-        longest_turn = self._settings.turn.max_length
-        listener = Listener(player, microphone, self._ears, duplex, longest_turn, self.post)
-        self.listeners[player] = listener
-        self._spawn(listener.run())
-        self.post(inbox.MicrophoneOpened(player, addressee))
+        listener = Listener(opened.microphone, self._ears, duplex, self._settings.turn.max_length, self)
+        self.listeners[opened.microphone] = listener
+        self._listening[opened.microphone] = self.spawn(listener.run(source))
+        self.post(opened)
+
+    def remove_microphone(self, name: str) -> None:
+        self.post(inbox.MicrophoneClosed(name))
+        self._listening.pop(name).cancel()
+        del self.listeners[name]
+
+    async def decided(self, microphone: str) -> None:
+        while self.core.players[microphone].tracker.undecided:
+            self._stepped.clear()
+            await self._stepped.wait()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Task:
+        """A task that ends with the conversation, and ends the conversation if it fails."""
+        context = contextvars.copy_context()
+        context.run(trace.tracer.set, self.witness.tracer)
+        task = asyncio.create_task(work, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        return task
 
     def raise_failure(self) -> None:
         """Raise, once, whatever ended the conversation early, such as a lost device."""
@@ -69,6 +130,7 @@ class Runner:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+        await self.witness.end()
 
     def post(self, observation: inbox.Observation) -> None:
         """The one way in. The core never waits, so the inbox only holds what its own decisions cause."""
@@ -79,59 +141,77 @@ class Runner:
             return
         try:
             while self._inbox:
-                for decision in self.core.step(self.clock(), self._inbox[0]):
-                    if isinstance(decision, Event):
-                        self._emit(decision)
-                    else:
-                        self._carry_out(decision)
+                self._step(self._inbox[0])
                 self._inbox.popleft()
         except Exception as error:
             self._end(error)
+        self._stepped.set()
+
+    def _step(self, observation: inbox.Observation) -> None:
+        t = round(self.clock(), 6)
+        self.witness.observed(t, observation)
+        for decision in self.core.step(t, observation):
+            if isinstance(decision, commands.Command):
+                self._carry_out(decision)
+            elif isinstance(decision, Signal):
+                self._signal(decision)
+            else:
+                self.witness.emitted(decision)
+                self._emit(decision)
 
     def _carry_out(self, command: commands.Command) -> None:
         match command:
-            case commands.Transcribe(player):
-                self._spawn(self.listeners[player].transcribe(command))
-            case commands.JudgeEnding(player):
-                self._spawn(self.listeners[player].judge(command))
+            case commands.Transcribe(microphone):
+                self.spawn(self.listeners[microphone].transcribe(command))
+            case commands.JudgeEnding(microphone):
+                self.spawn(self.listeners[microphone].judge(command))
             case commands.Prepare(name):
-                self._stop_preparing(name)
-                if name in self._characters:
-                    self._preparing[name] = self._spawn(self._prepare(command))
-            case commands.Generate(name, reply, prompt):
-                self._stop_preparing(name)
-                character = self._characters[name]
-                character.output.hold(reply)
-                self._generating[reply] = self._spawn(Reply(reply, character, prompt, self.post).run())
+                self._seats[name].stop_preparing()
+                self._seats[name].preparing = self.spawn(self._prepare(command))
+            case commands.Summarise(name):
+                self._seats[name].summarising = self.spawn(self._summarise(command))
+            case commands.Generate(name, reply):
+                seat = self._seats[name]
+                seat.stop_preparing()
+                seat.output.hold(reply)
+                if self._mouth:
+                    self._generating[reply] = self.spawn(
+                        Reply(command, self._mouth, seat.output, self.post).run()
+                    )
             case commands.Play(name, reply, at):
-                self._characters[name].output.play(reply, at)
+                self._seats[name].output.play(reply, at)
             case commands.Pause(name):
-                self._characters[name].output.pause()
+                self._seats[name].output.pause()
             case commands.Drop(name, reply):
                 self._generating.pop(reply).cancel()
-                self._characters[name].output.drop(reply)
+                self._seats[name].output.drop(reply)
             case commands.Finish():
                 self._end(None)
             case _:
                 assert_never(command)
 
     async def _prepare(self, command: commands.Prepare) -> None:
-        character = self._characters[command.character]
-        # Only a head start is lost. Whatever is wrong, the next reply meets it too and reports it.
-        with suppress(BackchatError):
-            await character.fit(command.prompt, character.llm.prepare, self.post)
+        if self._mouth is None:
+            return
+        warm = partial(self._mouth.llm.prepare, options=command.options)
+        try:
+            await fit(command.character, command.prompt, warm, self.post)
+        except PromptTooLong as error:
+            if not command.prompt.entries:
+                self.post(Trouble(f"{command.character} has no room left for a conversation: {error}"))
+        except BackchatError:
+            pass  # only a head start is lost: the next reply meets the same fault, and reports it
 
-    def _stop_preparing(self, character: str) -> None:
-        if task := self._preparing.pop(character, None):
-            task.cancel()
+    async def _summarise(self, command: commands.Summarise) -> None:
+        if self._mouth is None:
+            return
+        try:
+            self.post(await summarise(self._mouth.llm, command))
+        except Exception as error:
+            self.post(Trouble(f"the memory of {command.character} is not summarised yet: {describe(error)}"))
+            self.post(inbox.Summarised(command.character, command.summary, ()))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._on_task_done)
-        return task
-
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: Task) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
             self._end(first_cause(error))

@@ -1,5 +1,6 @@
 """The words of one reply, laid out in time, so that any moment of playback maps to a place in the text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from backchat.pipeline.speech import CHARACTERS_PER_SECOND, Word, join_clauses, spread_words
@@ -14,8 +15,8 @@ class Line:
 
 
 class Script:
-    def __init__(self) -> None:
-        self.written: list[str] = []
+    def __init__(self, written: Sequence[str] = ()) -> None:
+        self.written = list(written)
         self.lines: list[Line] = []
         self.seconds = 0.0
         self.complete = False

@@ -36,6 +36,8 @@ class Turn:
     trusted: bool
     """Whether the agent should fall silent for it."""
     speaking: bool = True
+    meant: bool = False
+    """Whether it has proved to be more than noise or a murmur."""
     closed: bool = False
     """No more audio joins it, whatever the detector says."""
     earlier_parts: str = ""
@@ -55,10 +57,11 @@ class Turn:
 
 
 class TurnTracker:
-    def __init__(self, player: str, settings: TurnSettings, cues: Cues, has_turn_model: bool) -> None:
+    def __init__(self, microphone: str, settings: TurnSettings, cues: Cues, has_turn_model: bool) -> None:
         self.turn: Turn | None = None
-        self._player = player
-        self._settings = settings
+        self.settings = settings
+        self.push_to_talk = False
+        self._microphone = microphone
         self._cues = cues
         self._has_turn_model = has_turn_model
         self._now = 0.0
@@ -76,10 +79,20 @@ class TurnTracker:
             return 0.0
         return self._now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
 
+    @property
+    def undecided(self) -> bool:
+        """Whether the turn may be over, and only the models have yet to tell."""
+        turn = self.turn
+        if turn is None or turn.closed:
+            return turn is not None
+        if self.push_to_talk or turn.speaking or self._now - turn.end < self.settings.min_wait:
+            return False
+        return not turn.transcribed or self._awaits_turn_model(turn) or self.is_over()
+
     def hear(self, until: float, probability: float) -> None:
         self._now = until
         turn = self.turn
-        voiced = probability >= self._settings.threshold * (SUSTAIN if turn and turn.speaking else 1)
+        voiced = probability >= self.settings.threshold * (SUSTAIN if turn and turn.speaking else 1)
         self._voiced_frames = self._voiced_frames + 1 if voiced else 0
         self._quiet_frames = 0 if voiced else self._quiet_frames + 1
         if turn is None:
@@ -87,7 +100,7 @@ class TurnTracker:
                 self._begin()
         elif turn.closed:
             return
-        elif until - turn.start >= self._settings.max_length:
+        elif until - turn.start >= self.settings.max_length:
             turn.speaking, turn.closed = False, True
         elif voiced and turn.speaking:
             turn.end = until
@@ -105,10 +118,10 @@ class TurnTracker:
                 return []
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self._now
-            return [Transcribe(self._player, turn.part_start, until, hints)]
+            return [Transcribe(self._microphone, turn.part_start, until, hints)]
         if self._needs_turn_model(turn) and turn.judging != turn.end:
             turn.judging, turn.judged = turn.end, False
-            return [JudgeEnding(self._player, turn.start - PRE_ROLL, turn.end)]
+            return [JudgeEnding(self._microphone, turn.start - PRE_ROLL, turn.end)]
         return []
 
     def take_transcript(self, text: str) -> None:
@@ -120,11 +133,11 @@ class TurnTracker:
             turn.text, turn.words_end = text, covers
         turn.text_covers = covers
         turn.trusted = turn.trusted or bool(text)
-        patience = self._settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
-        if covers - (turn.words_end if text else turn.start) >= patience:
+        patience = self.settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
+        if covers - (turn.words_end if text else turn.start) >= patience and not self.push_to_talk:
             # The detector has been hearing something for a long while, and none of it is words.
             turn.speaking, turn.closed, turn.end = False, True, covers
-            self._noisy_until = self._now + self._settings.max_wait + NOISY_SECONDS
+            self._noisy_until = self._now + self.settings.max_wait + NOISY_SECONDS
 
     def take_judgement(self, until: float, probability: float | None) -> None:
         if self.turn and self.turn.judging == until:
@@ -132,24 +145,36 @@ class TurnTracker:
 
     def is_over(self) -> bool:
         """Whether the silence has lasted as long as the cues ask for."""
-        turn, settings = self.turn, self._settings
+        turn, settings = self.turn, self.settings
         if turn is None or not turn.transcribed:
             return False
         if turn.closed:
             return True
-        if self._voiced_frames or self._now - turn.end < settings.min_wait:
+        if self.push_to_talk or self._voiced_frames or self._now - turn.end < settings.min_wait:
             return False
-        awaiting_model = self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
-        doubt = 1.0 if awaiting_model else self._cues.doubt(turn.text, turn.finished)
+        doubt = 1.0 if self._awaits_turn_model(turn) else self._cues.doubt(turn.text, turn.finished)
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
+
+    def close(self) -> None:
+        """The speaker says that the turn is over."""
+        if self.turn:
+            self.turn.speaking, self.turn.closed = False, True
 
     def end_turn(self) -> None:
         if self.turn:
             self._last_end = self.turn.end
         self.turn = None
 
+    def forget(self) -> None:
+        """Nothing heard so far will be part of a turn."""
+        self.turn, self._last_end, self._voiced_frames = None, self._now, 0
+
     def _needs_turn_model(self, turn: Turn) -> bool:
-        return self._has_turn_model and bool(turn.text) and not self._cues.settles_it(turn.text)
+        has_a_say = not (self.push_to_talk or turn.closed) and self.settings.min_wait < self.settings.max_wait
+        return self._has_turn_model and has_a_say and bool(turn.text) and not self._cues.settles_it(turn.text)
+
+    def _awaits_turn_model(self, turn: Turn) -> bool:
+        return self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
 
     def _is_thinking(self, turn: Turn) -> bool:
         """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""

@@ -6,8 +6,11 @@ from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanag
 from typing import Self
 
 from backchat.agent import inbox
-from backchat.agent.reply import Character
+from backchat.agent.history import Entry
+from backchat.agent.persona import Persona
+from backchat.agent.reply import Mouth
 from backchat.agent.runner import Runner
+from backchat.agent.witness import Witness
 from backchat.assembly.loader import Engines
 from backchat.audio_io.devices import Loudspeaker, Microphone, SilentMicrophone
 from backchat.audio_io.sound_card import CardMicrophone
@@ -62,7 +65,7 @@ class Conversation:
             )
         if self._runner.over.done():
             raise BackchatError("the conversation is over")
-        self._runner.post(inbox.LineTyped(PLAYER, CHARACTER, text.strip()))
+        self._runner.post(inbox.ReplyAsked(CHARACTER, Entry("line", text.strip(), PLAYER), PLAYER))
 
     def expect(self, *names: str) -> None:
         """Add to the names that the recogniser is told to expect."""
@@ -94,10 +97,12 @@ async def open_conversation(
     open_devices: OpenDevices,
     text_stages: Sequence[Stage[str, str]] = (),
     speech_stages: Sequence[Stage[Speech, Speech]] = (),
+    witness: Witness | None = None,
 ) -> AsyncIterator[Conversation]:
     settings = engines.settings
     events: Channel[Event] = Channel(UNREAD_EVENTS)
-    runner = Runner(settings, engines.ears, events.push)
+    mouth = Mouth.of(settings, engines.llm, engines.voices, text_stages, speech_stages)
+    runner = Runner(settings, engines.ears, mouth, events.push, witness=witness)
     runner.over.add_done_callback(lambda _: events.close())
     async with AsyncExitStack() as scope:
         microphone, loudspeaker = scope.enter_context(open_devices(lambda text: runner.post(Trouble(text))))
@@ -111,22 +116,9 @@ async def open_conversation(
         scope.push_async_callback(runner.close)
 
         output = duplex or Playout(loudspeaker, settings.audio.buffer)
-        if engines.llm and engines.voice:
-            character = Character(
-                name=CHARACTER,
-                instructions=settings.agent.instructions,
-                llm=engines.llm,
-                voice=engines.voice,
-                output=output,
-                first_clause_words=settings.agent.first_clause_words,
-                text_stages=text_stages,
-                speech_stages=speech_stages,
-            )
-            runner.add_character(character)
-        else:
-            runner.add_improviser(CHARACTER, output)
+        runner.add_character(inbox.CharacterOpened(CHARACTER, Persona(settings.agent.instructions)), output)
         if microphone:
-            runner.add_microphone(PLAYER, CHARACTER, microphone, duplex)
+            runner.add_microphone(inbox.MicrophoneOpened(PLAYER, PLAYER, CHARACTER), microphone, duplex)
         await asyncio.sleep(0)  # the devices start now, at the timeline's zero
         yield Conversation(runner, events, settings, duplex)
     runner.raise_failure()

@@ -1,0 +1,23 @@
+"""Who a character is, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from backchat.pipeline.interfaces import PLAIN, Options
+
+Medium = Literal["speech", "captions", "text"]
+"""A reply is spoken; or cut into the clauses that would be spoken; or passed on just as the LLM wrote it."""
+
+
+@dataclass(frozen=True)
+class Persona:
+    instructions: str = ""
+    name: str = ""
+    """What others call it. Only a character in a game has one."""
+    voice: str | None = None
+    speed: float = 1.0
+    lexicon: dict[str, str] = field(default_factory=dict)
+    medium: Medium = "speech"
+    options: Options = PLAIN
+    background: bool = False
+    """Whether what it says to no player gives way to all other work."""

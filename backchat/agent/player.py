@@ -1,0 +1,174 @@
+"""One microphone's side of the core: it turns speech into turns, and has a reply ready when each ends."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from backchat import events
+from backchat.agent import inbox, signals
+from backchat.agent.character import CharacterState
+from backchat.agent.cues import Cues
+from backchat.agent.floor import Claim, Floor, Standing, make_way, replies_around, yields_to
+from backchat.agent.history import Entry
+from backchat.agent.ledger import Ledger
+from backchat.agent.reply_state import Labels, ReplyState
+from backchat.agent.turns import Turn, TurnTracker
+
+
+class Player:
+    def __init__(
+        self, opened: inbox.MicrophoneOpened, tracker: TurnTracker, cues: Cues, ledger: Ledger, floor: Floor
+    ) -> None:
+        self.opened = opened
+        self.tracker = tracker
+        self.addressee: CharacterState | None = None
+        self._cues = cues
+        self._ledger = ledger
+        self._floor = floor
+        self._draft: ReplyState | None = None
+        self._offset = 0.0
+        # On the conversation's timeline: when the open turn began, and when its voice was last heard.
+        self._began = 0.0
+        self._voiced = (0.0, 0.0)
+
+    @property
+    def claim(self) -> Claim | None:
+        turn = self.tracker.turn
+        if turn and turn.trusted and self.addressee:
+            return Claim(self.addressee, Standing.PLAYER, min(self._began, self._voiced[1]))
+        return None
+
+    @property
+    def _labels(self) -> Labels:
+        return {"npc": self.addressee.npc if self.addressee else None, "id": self.opened.id}
+
+    def turn_to(self, character: CharacterState | None) -> None:
+        if character is None:
+            self.abandon_turn()
+        elif character is not self.addressee:
+            self._discard_draft()
+        self.addressee = character
+
+    def speaks_over(self, character: CharacterState, reply: ReplyState) -> bool:
+        within_earshot = self.claim is not None and self.addressee in character.company
+        return within_earshot and self.tracker.settings.interruptions and yields_to(reply, self.opened.player)
+
+    def learn(self, seen: inbox.Hearing) -> None:
+        match seen:
+            case inbox.FrameHeard():
+                self._hear(seen)
+            case inbox.GapPassed():
+                self._offset = seen.offset
+            case inbox.Transcribed():
+                self.tracker.take_transcript(seen.text)
+                if seen.error:
+                    failure = events.Error(self._ledger.t, "recognition_failed", seen.error, **self._labels)
+                    self._ledger.decide(failure)
+            case inbox.EndingJudged():
+                self.tracker.take_judgement(seen.until, seen.probability)
+
+    def abandon_turn(self) -> None:
+        if self.tracker.turn:
+            self._end_turn(self.tracker.turn)
+        self.tracker.forget()
+
+    def advance(self, hints: tuple[str, ...], speakers: Sequence[Claim]) -> None:
+        """Start early and commit late: draft a reply at every pause, and play it once the turn is over."""
+        tracker, character, turn = self.tracker, self.addressee, self.tracker.turn
+        if turn is None or character is None:
+            return
+        self._ledger.decide(*tracker.requests(hints))
+        ask = self._ask(character, turn)
+        draft = self._draft
+        if draft and not (
+            turn.transcribed and (draft.ask, draft.revision) == (ask, character.history.revision)
+        ):
+            self._discard_draft()
+        if not turn.transcribed:
+            return
+        if not self._deserves_answer(character, turn):
+            if turn.closed or tracker.silence >= tracker.settings.min_wait:
+                self._end_turn(turn)
+            return
+        if not turn.meant:
+            turn.meant = True
+            self._ledger.decide(signals.WordsHeard())
+        if tracker.settings.interruptions:
+            make_way(character, self.opened.player)
+        claim = self.claim
+        if claim and self.opened.answered and self._floor.is_free(claim, speakers):
+            self._answer(character, turn, ask)
+        elif claim and tracker.is_over():
+            self._put_by(claim, turn, ask)
+
+    def _answer(self, character: CharacterState, turn: Turn, ask: inbox.ReplyAsked) -> None:
+        tracker = self.tracker
+        draft = self._draft = self._draft or character.draft(ask, self._words_end(turn))
+        # Until there is something to play, nothing is lost by leaving the turn open for more.
+        if tracker.is_over() and (draft.ready or turn.closed or tracker.silence >= tracker.settings.max_wait):
+            self._draft = None
+            draft.ask = replace(ask, cue=self._take_turn(turn))
+            character.commit(draft)
+
+    def _put_by(self, claim: Claim, turn: Turn, ask: inbox.ReplyAsked) -> None:
+        """The turn is over, but is not to be answered yet."""
+        if not self.opened.answered:
+            claim.character.remember(self._take_turn(turn))
+        elif self._floor.has_room(ask, claim.character):
+            self._floor.queue(claim, replace(ask, cue=self._take_turn(turn)), self._words_end(turn))
+        else:
+            self._end_turn(turn)
+
+    def _hear(self, frame: inbox.FrameHeard) -> None:
+        if self.addressee is None:
+            self.tracker.hear(frame.until, 0.0)
+            return
+        t, was_silent = self._ledger.t, self.tracker.turn is None
+        self.tracker.hear(frame.until, frame.speech_probability)
+        if (turn := self.tracker.turn) is None:
+            return
+        if turn.end == frame.until:
+            self._voiced = self._offset, t
+        if was_silent:
+            self._began = turn.start + self._offset
+            speaking = events.UserSpeaking(t, self.opened.player, True, **self._labels)
+            self._ledger.decide(speaking, signals.SpeechBegan(turn.start))
+            if self.addressee.npc:
+                self.addressee.prepare()  # other characters may have had its place in the LLM meanwhile
+
+    def _ask(self, character: CharacterState, turn: Turn) -> inbox.ReplyAsked:
+        player = self.opened.player
+        return inbox.ReplyAsked(character.name, Entry("line", turn.text, player), player, id=self.opened.id)
+
+    def _words_end(self, turn: Turn) -> float:
+        """Audio that came faster than real time ended when it came."""
+        offset, arrived = self._voiced
+        return min(turn.words_end + offset, arrived)
+
+    def _deserves_answer(self, character: CharacterState, turn: Turn) -> bool:
+        replies = replies_around(character)
+        if replies and not self.tracker.push_to_talk and self._cues.is_murmur(turn.text):
+            # "Yes" over the last word of a question is its answer.
+            return bool(turn.text) and any(reply.has_just_asked for reply in replies)
+        return bool(turn.text)
+
+    def _take_turn(self, turn: Turn) -> Entry:
+        player, end = self.opened.player, turn.words_end + self._voiced[0]
+        entry = self._ledger.identified(Entry("line", turn.text, player))
+        self._end_turn(turn, entry)
+        self._ledger.decide(
+            events.UserTurn(self._ledger.t, player, turn.text, self._began, end, **self._labels)
+        )
+        return entry
+
+    def _end_turn(self, turn: Turn, entry: Entry | None = None) -> None:
+        self._discard_draft()
+        self.tracker.end_turn()
+        self._ledger.decide(
+            events.UserSpeaking(self._ledger.t, self.opened.player, False, **self._labels),
+            signals.TurnClosed(turn.end, entry.id, entry.text) if entry else signals.TurnClosed(turn.end),
+        )
+
+    def _discard_draft(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft and self.addressee:
+            self.addressee.discard(draft)

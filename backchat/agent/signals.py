@@ -1,0 +1,36 @@
+"""Finer news than the public events, for a protocol that mirrors the conversation item by item."""
+
+from dataclasses import dataclass
+
+from backchat.events import RequestId
+
+
+@dataclass(frozen=True)
+class SpeechBegan:
+    """`start` is counted in the microphone's own audio, as is `TurnClosed.end`."""
+
+    start: float
+
+
+@dataclass(frozen=True)
+class WordsHeard:
+    """The speech is more than noise or a murmur."""
+
+
+@dataclass(frozen=True)
+class TurnClosed:
+    """`entry` is its place in the history, or None if it made no turn."""
+
+    end: float
+    entry: str | None = None
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class ReplyBegun:
+    reply: int
+    entry: str
+    id: RequestId
+
+
+Signal = SpeechBegan | WordsHeard | TurnClosed | ReplyBegun

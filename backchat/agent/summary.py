@@ -1,0 +1,48 @@
+"""Keeps the gist of the turns that have left a character's prompt."""
+
+from collections.abc import Sequence
+
+import regex
+
+from backchat.agent.commands import Summarise
+from backchat.agent.history import Entry, as_line
+from backchat.agent.inbox import Summarised
+from backchat.errors import PromptTooLong
+from backchat.pipeline.gate import Deadline, Rank
+from backchat.pipeline.interfaces import LanguageModel, Message, Options
+from backchat.pipeline.speakable import SpeakableText
+
+MOST_TOKENS = 120
+LONGEST_SUMMARY = 800
+_INSTRUCTIONS = "You summarise conversations."
+_REQUEST = "Summarise the above in at most four sentences. Keep every name, promise, price and fact."
+_WHOLE_SENTENCES = regex.compile(r"(?s).*[.!?。！？]")
+
+
+async def summarise(llm: LanguageModel, request: Summarise) -> Summarised:
+    """Covers as many of the oldest entries as fit the LLM's context."""
+    entries = request.entries
+    while True:
+        try:
+            summary = await _write(llm, request.summary, entries)
+        except PromptTooLong:
+            if len(entries) > 1:
+                entries = entries[: len(entries) // 2]
+                continue
+            summary = ""  # this one entry will never fit
+        return Summarised(request.character, summary or request.summary, tuple(entry.id for entry in entries))
+
+
+async def _write(llm: LanguageModel, earlier: str, entries: Sequence[Entry]) -> str:
+    transcript = "\n".join([earlier, *map(_told, entries)]).strip()
+    messages = [Message("system", _INSTRUCTIONS), Message("user", f"{transcript}\n\n{_REQUEST}")]
+    written = await llm.generate(messages, Deadline.now(Rank.IDLE), Options(max_tokens=MOST_TOKENS))
+    raw = "".join([piece async for piece in written if isinstance(piece, str)])
+    text = " ".join(SpeakableText().feed(raw, last=True).split())[:LONGEST_SUMMARY]
+    return whole[0] if (whole := _WHOLE_SENTENCES.match(text)) else text
+
+
+def _told(entry: Entry) -> str:
+    if call := entry.call:
+        return as_line(Entry("note", f"You did {call.name} {call.arguments}. {call.result or ''}"))
+    return as_line(Entry("line", entry.text, "You") if entry.kind == "reply" else entry)
