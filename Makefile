@@ -19,7 +19,7 @@ ifndef FLAG_$(BACKEND)
 $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
-.PHONY: talk demo test lint bench-delay bench-orpheus bench-gpu portaudio test-packages
+.PHONY: talk demo test lint schema bench-delay bench-orpheus bench-gpu portaudio test-packages
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
@@ -37,6 +37,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy --platform win32
 	$(BIN)/mypy --platform darwin
 	$(BIN)/lint-imports
+
+schema: .venv/installed
+	$(BIN)/python -m backchat.server.npc.schema > docs/npc.schema.json
 
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)

@@ -1,5 +1,6 @@
 """The pure core: observations in, commands and events out. It never waits and never reads a clock."""
 
+from dataclasses import replace
 from typing import assert_never
 
 from backchat import events
@@ -7,8 +8,8 @@ from backchat.agent import inbox
 from backchat.agent.character import CharacterState
 from backchat.agent.commands import Finish
 from backchat.agent.cues import Cues
-from backchat.agent.floor import Claim, Floor, Standing, make_way
-from backchat.agent.history import UNNAMED
+from backchat.agent.floor import Claim, Floor, Standing, make_way, replies_around
+from backchat.agent.history import UNNAMED, Memory
 from backchat.agent.ledger import Decision, Ledger
 from backchat.agent.player import Player
 from backchat.agent.turns import TurnTracker
@@ -65,6 +66,15 @@ class Core:
                 character.end_improvisation(interrupted=True)
             ledger.decide(Finish())
         return ledger.decisions
+
+    def memory_of(self, name: str) -> Memory:
+        """With as much of a reply under way as has been heard."""
+        character = self.characters[name]
+        heard = {reply.entry: replace(reply, interrupted=True).heard for reply in replies_around(character)}
+        memory = character.history.memory
+        return replace(
+            memory, entries=tuple(replace(e, text=heard.get(e.id, e.text)) for e in memory.entries)
+        )
 
     def _learn(self, seen: inbox.Observation) -> None:
         # News of a reply that was dropped, or of a character or microphone that was closed, finds no owner.

@@ -4,6 +4,7 @@ import asyncio
 import io
 import signal
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -35,13 +36,16 @@ Typed = Annotated[bool, typer.Option("--type", help="Read one turn a line from s
 Json = Annotated[bool, typer.Option("--json", help="Print events as JSON, one a line.")]
 
 
-def _settings(config: Path | None, preset: str, sets: list[str] | None) -> Settings:
-    overrides = {}
+def _settings(
+    config: Path | None, preset: str, sets: list[str] | None, flags: dict[str, object] | None = None
+) -> Settings:
+    overrides: dict[str, object] = {}
     for assignment in sets or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set needs KEY=VALUE, such as llm.temperature=0.5, and got {assignment!r}")
         overrides[key.strip()] = value.strip()
+    overrides |= {key: value for key, value in (flags or {}).items() if value is not None}
     return load_settings(overrides, config=config, preset=preset)
 
 
@@ -75,6 +79,27 @@ def talk(
     from backchat.cli.talk import talk
 
     raise typer.Exit(asyncio.run(talk(settings, input_file, output_file, typed=typed, as_json=as_json)))
+
+
+@app.command()
+def serve(
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="0 takes any free port.", show_default="8765")] = None,
+    characters: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="A character file.")] = None,
+    parent: Annotated[int | None, typer.Option(metavar="PID", help="Exit when this process does.")] = None,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Give games and other programs voices over a websocket."""
+    flags: dict[str, object] = {"server.host": host, "server.port": port, "server.characters": characters}
+    settings = _settings(config, preset, sets, flags)
+    from backchat.cli.serve import serve
+
+    with suppress(KeyboardInterrupt):  # the usual way to end a server
+        asyncio.run(serve(settings, parent))
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Translates websocket protocols to and from the agent's observations and events."""

@@ -1,0 +1,97 @@
+"""Joins a session to a socket for as long as both last."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Protocol
+
+from websockets.asyncio.server import ServerConnection
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+
+from backchat.agent import inbox
+from backchat.errors import Refusal
+from backchat.server import wire
+from backchat.server.session import Session
+
+FAREWELL_SECONDS = 1.0
+_SHUTTING_DOWN = CloseCode.GOING_AWAY, "the server is shutting down"
+
+
+class Endpoint(Protocol):
+    protocol: str
+
+    async def serve(self, socket: ServerConnection) -> None: ...
+
+    def error(self, refusal: Refusal) -> wire.Json:
+        """The refusal of a whole socket, in this protocol's words."""
+
+    async def close(self) -> None: ...
+
+
+async def next_message(socket: ServerConnection, closing: asyncio.Event) -> str | bytes:
+    """For a socket that has no session yet, and so nothing to finish when the server closes."""
+
+    async def see_off() -> None:
+        await closing.wait()
+        await socket.close(*_SHUTTING_DOWN)
+
+    watcher = asyncio.create_task(see_off())
+    try:
+        return await socket.recv()
+    finally:
+        watcher.cancel()
+
+
+async def converse(
+    socket: ServerConnection, session: Session, closing: asyncio.Event, first: str | bytes | None = None
+) -> None:
+    """Returns when the socket has closed. Once `closing` is set, the replies under way may still end."""
+    settings, runner = session.settings.server, session.runner
+
+    async def read() -> None:
+        message = await socket.recv() if first is None else first
+        while not runner.over.done():
+            await session.handle(message)
+            await asyncio.sleep(0)  # a flood of messages must leave time for other clients
+            await session.outbox.has_room()
+            message = await socket.recv()
+
+    async def drain() -> None:
+        await closing.wait()
+        runner.post(inbox.InputEnded())
+        await asyncio.sleep(settings.drain)
+        runner.post(inbox.Stopped())
+
+    writing = asyncio.create_task(session.outbox.deliver(socket, settings.patience))
+    watching = asyncio.create_task(socket.wait_closed())
+    tasks = [writing, watching, asyncio.create_task(read()), asyncio.create_task(drain())]
+    try:
+        done, _ = await asyncio.wait([*tasks, runner.over], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+        runner.raise_failure()
+        if not watching.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await session.outbox.emptied()
+            await _close(socket, *_SHUTTING_DOWN)
+    except ConnectionClosed:
+        pass
+    except TimeoutError:
+        socket.transport.abort()  # it has stopped reading, so it would not read a goodbye either
+    except Exception:
+        logging.getLogger("backchat").exception("a conversation failed")
+        await _close(socket, CloseCode.INTERNAL_ERROR, "the conversation failed: see the server's log")
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _close(socket: ServerConnection, code: CloseCode, reason: str) -> None:
+    try:
+        async with asyncio.timeout(FAREWELL_SECONDS):
+            await socket.close(code, reason)
+    except TimeoutError:
+        socket.transport.abort()

@@ -1,0 +1,49 @@
+"""What `/metrics` shows."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from backchat import events
+
+_DELAYS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"backchat_{name}", meaning, labels, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"backchat_{name}", meaning, labels, registry=registry)
+
+        self.connections = gauge("connections", "Open sockets.", "protocol")
+        self.suspended = gauge("suspended_sessions", "Sessions that wait for their game to resume them.")
+        self.characters = gauge("characters", "Open characters.")
+        self.refused = counter("refused", "Callers turned away.", "reason")
+        self.errors = counter("errors", "Errors sent to clients.", "code")
+        self._turns = counter("turns", "Turns taken by players.")
+        self._replies = counter("replies", "Replies that have ended.", "outcome")
+        self._tokens = counter("tokens", "Tokens that the LLM was given and wrote.", "kind")
+        self._underruns = counter("underruns", "Times that a reply's audio ran dry.")
+        self._first_audio = Histogram(
+            "backchat_first_audio_seconds",
+            "From a turn's end to its reply.",
+            buckets=_DELAYS,
+            registry=registry,
+        )
+
+    def count(self, event: events.Event) -> None:
+        match event:
+            case events.UserTurn():
+                self._turns.inc()
+            case events.Error():
+                self.errors.labels(event.code).inc()
+            case events.ReplyDone():
+                self._replies.labels("interrupted" if event.interrupted else "whole").inc()
+                self._tokens.labels("prompt").inc(event.prompt_tokens)
+                self._tokens.labels("generated").inc(event.tokens_generated)
+                self._underruns.inc(event.underruns)
+                if event.first_audio_ms is not None:
+                    self._first_audio.observe(event.first_audio_ms / 1000)

@@ -1,0 +1,1 @@
+"""`/v1/npc`, the protocol for game characters."""

@@ -1,0 +1,88 @@
+"""The messages that the server sends besides the agent's own events."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from backchat import events
+from backchat.audio_io.pcm import Encoding
+
+
+@dataclass(frozen=True)
+class Offered:
+    """An entry of the character file."""
+
+    character: str
+    name: str
+
+
+@dataclass(frozen=True)
+class SessionReady(events.Stamped):
+    """Answers `session.open` and `session.resume`. A resumable session has a `secret`."""
+
+    type: ClassVar[str] = "session.ready"
+    sample_rate: int
+    encoding: Encoding
+    secret: str | None
+    grace: float
+    has_llm: bool
+    voices: tuple[str, ...]
+    characters: tuple[Offered, ...]
+    npcs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NpcReady(events.Stamped):
+    """Answers `npc.open` and `npc.update`."""
+
+    type: ClassVar[str] = "npc.ready"
+    name: str
+
+
+@dataclass(frozen=True)
+class ReplyStarted(events.ReplyStarted):
+    """The reply's audio follows, in this format. One that Moshi began by itself has no `delay`."""
+
+    sample_rate: int
+    encoding: Encoding
+
+
+@dataclass(frozen=True)
+class Cue:
+    at: float
+    viseme: str
+
+
+@dataclass(frozen=True)
+class ReplyVisemes(events.Stamped):
+    """Each shape of the mouth holds from `at` seconds into the reply until the next."""
+
+    type: ClassVar[str] = "reply.visemes"
+    reply: int
+    cues: tuple[Cue, ...]
+
+
+@dataclass(frozen=True)
+class TimedWord:
+    word: str
+    at: float
+    until: float
+
+
+@dataclass(frozen=True)
+class ReplyWords(events.Stamped):
+    """When each word sounds, in seconds into the reply."""
+
+    type: ClassVar[str] = "reply.words"
+    reply: int
+    words: tuple[TimedWord, ...]
+
+
+@dataclass(frozen=True)
+class MemoryValue(events.Stamped):
+    """Answers `memory.get`."""
+
+    type: ClassVar[str] = "memory"
+    memory: dict[str, Any]
+
+
+Answer = SessionReady | NpcReady | ReplyStarted | ReplyVisemes | ReplyWords | MemoryValue

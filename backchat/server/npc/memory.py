@@ -1,0 +1,94 @@
+"""A character's memory as the JSON value that a game saves. Every released version must keep opening."""
+
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from backchat.agent.history import Entry, Memory
+from backchat.errors import Refusal
+from backchat.pipeline.actions import Call
+from backchat.server import wire
+from backchat.server.npc.sheets import Declared, Name, Sheet
+
+VERSION = 1
+LARGEST = wire.LARGEST_SENT - 1024
+LARGEST_SHEET = 12_000
+
+
+class SavedEntry(Declared):
+    kind: Literal["line", "note", "reply", "action"]
+    text: str = ""
+    """For an action, its arguments as JSON."""
+    speaker: str = ""
+    key: str = ""
+    action: str = ""
+    result: str | None = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "SavedEntry":
+        if call := entry.call:
+            return cls(kind="action", text=call.arguments, action=call.name, result=call.result)
+        return cls(kind=entry.kind, text=entry.text, speaker=entry.speaker, key=entry.key)
+
+    def entry(self) -> Entry:
+        if self.kind == "action":
+            return Entry("action", call=Call(self.action, wire.write(wire.read(self.text)), self.result))
+        return Entry(self.kind, self.text, self.speaker, self.key)
+
+
+class Saved(Declared):
+    version: Literal[1]
+    character: Name | None = None
+    """Its entry in the character file."""
+    sheet: Sheet = Field(default_factory=Sheet)
+    """What messages have set, on top of that."""
+    summary: str = ""
+    unsummarised: list[SavedEntry] = Field(default_factory=list)
+    entries: list[SavedEntry] = Field(default_factory=list)
+
+    @property
+    def memory(self) -> Memory:
+        leaving, entries = (
+            tuple(saved.entry() for saved in part) for part in (self.unsummarised, self.entries)
+        )
+        return Memory(self.summary, leaving, entries)
+
+
+def save(character: str | None, sheet: Sheet, memory: Memory) -> wire.Json:
+    leaving, entries = (
+        [SavedEntry.of(entry) for entry in part if entry.text or entry.call]
+        for part in (memory.leaving, memory.entries)
+    )
+    saved = Saved(
+        version=1,
+        character=character,
+        sheet=sheet,
+        summary=memory.summary,
+        unsummarised=leaving,
+        entries=entries,
+    )
+    value = saved.model_dump(mode="json", exclude_defaults=True)
+    # Only while the LLM has been too busy to summarise, or after a reply of many thousand words.
+    excess = wire.size(value) - LARGEST
+    for part in (value.get("unsummarised", []), value.get("entries", [])):
+        while excess > 0 and part:
+            oldest = next((entry for entry in part if "key" not in entry), part[0])
+            part.remove(oldest)
+            excess -= wire.size(oldest)
+    return value
+
+
+def restore(value: Any) -> Saved:
+    version = value.get("version") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise Refusal("bad_memory", "memory should be the object that a memory message carried, unchanged")
+    if version > VERSION:
+        raise Refusal(
+            "bad_memory", f"the memory has version {version}, and this backchat reads up to {VERSION}"
+        )
+    if wire.size(value) > 2 * LARGEST:
+        raise Refusal("limit", f"a memory may take {2 * LARGEST} bytes at most")
+    try:
+        return Saved.model_validate(value)
+    except ValidationError as error:
+        raise wire.refusal(error, "memory", "bad_memory") from None

@@ -1,0 +1,255 @@
+"""The messages that a game sends."""
+
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, StringConstraints, ValidationError
+
+from backchat.agent.history import UNNAMED
+from backchat.audio_io.pcm import Encoding
+from backchat.errors import Refusal, suggest
+from backchat.server import wire
+from backchat.server.npc.sheets import Declared, Lexicon, Name, Priority, Sheet
+
+LONGEST_TEXT = 2000
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character >= " " or character == "\n" else " " for character in text).strip()
+
+
+def _not_blank(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty")
+    return text
+
+
+Text = Annotated[str, StringConstraints(max_length=LONGEST_TEXT), AfterValidator(_printable)]
+Words = Annotated[Text, AfterValidator(_not_blank)]
+Rate = Annotated[int, Field(ge=8000, le=48_000)]
+Stream = Annotated[int, Field(ge=0, lt=2**32)]
+Id = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)] | Annotated[str, StringConstraints(max_length=128)]
+
+
+class _Request(Declared):
+    model_config = ConfigDict(extra="ignore")
+
+    type: ClassVar[str]
+    id: Id | None = None
+    """Repeated in the events and errors that answer this message."""
+
+
+class _ToCharacter(_Request):
+    npc: Name
+
+
+class _ForReply(_ToCharacter):
+    text: Words
+    text_only: bool | None = None
+
+
+class SessionOpen(_Request):
+    """Optional. Sets how audio is sent from the next reply on, and asks what the server offers."""
+
+    type = "session.open"
+    sample_rate: Rate | None = None
+    encoding: Encoding | None = None
+    lead: Annotated[float, Field(ge=0.05, le=5)] | None = None
+    """Seconds that audio may be ahead of playback."""
+    lexicon: Lexicon | None = None
+    """For all characters."""
+    resumable: bool | None = None
+    """Whether the characters are kept for a while after the socket closes."""
+
+
+class SessionResume(_Request):
+    """As a socket's first message: take over the characters of an earlier one."""
+
+    type = "session.resume"
+    secret: Annotated[str, StringConstraints(max_length=128)]
+    received: Annotated[int, Field(ge=0)] | None = None
+    """How many text messages the session's earlier sockets delivered. Later ones are sent again."""
+
+
+class NpcOpen(_ToCharacter, Sheet):
+    """Create, replace or restore a character."""
+
+    model_config = ConfigDict(extra="ignore")
+    type = "npc.open"
+    character: Name | None = None
+    """An entry of the server's character file to start from."""
+    memory: Any = None
+
+
+class NpcUpdate(_ToCharacter, Sheet):
+    """Change a character, keeping its history."""
+
+    model_config = ConfigDict(extra="ignore")
+    type = "npc.update"
+
+
+class NpcClose(_ToCharacter):
+    """Let a character go."""
+
+    type = "npc.close"
+
+
+class PlayerSay(_ForReply):
+    """A player typed a line: answer it."""
+
+    type = "player.say"
+    player: Name = UNNAMED
+    action: Name | None = None
+    """An action that the reply must call."""
+
+
+class PlayerListen(_ToCharacter):
+    """This microphone now speaks to this character."""
+
+    type = "player.listen"
+    stream: Stream
+    sample_rate: Rate
+    encoding: Encoding = "pcm16"
+    player: Name = UNNAMED
+    push_to_talk: bool = False
+
+
+class PlayerDone(_Request):
+    """End this microphone's turn now."""
+
+    type = "player.done"
+    stream: Stream
+
+
+class PlayerLeave(_Request):
+    """Close this microphone. A turn that it has not finished is dropped."""
+
+    type = "player.leave"
+    stream: Stream
+
+
+class NpcContext(_ToCharacter):
+    """Something that the character now knows."""
+
+    type = "npc.context"
+    text: Text
+    key: Name | None = None
+    """Makes it a state, which stays until the next text with this key. An empty text removes it."""
+
+
+class NpcPrompt(_ForReply):
+    """Something that the character should react to."""
+
+    type = "npc.prompt"
+    action: Name | None = None
+    """An action that the reply must call."""
+    priority: Priority | None = None
+
+
+class NpcSpeak(_ForReply):
+    """Speak this exact line."""
+
+    type = "npc.speak"
+    priority: Priority | None = None
+
+
+class NpcStop(_Request):
+    """End the reply of one character, or of all, with those that wait and any pause."""
+
+    type = "npc.stop"
+    npc: Name | None = None
+
+
+class NpcPause(_Request):
+    """Hold the replies of one character, or of all."""
+
+    type = "npc.pause"
+    npc: Name | None = None
+
+
+class NpcResume(_Request):
+    """Go on after `npc.pause`."""
+
+    type = "npc.resume"
+    npc: Name | None = None
+
+
+class SceneOpen(_Request):
+    """These characters now hear each other, and speak one at a time."""
+
+    type = "scene.open"
+    scene: Name
+    npcs: Annotated[list[Name], Field(min_length=2, max_length=16)]
+    text: Words | None = None
+    """What all of them are told."""
+    turns: Annotated[int, Field(ge=0, le=100)] = 0
+    """How many lines they exchange unasked."""
+
+
+class SceneClose(_Request):
+    """Its characters are on their own again."""
+
+    type = "scene.close"
+    scene: Name
+
+
+class ReplyPlayed(_Request):
+    """Optional: how much of a reply the game has played."""
+
+    type = "reply.played"
+    reply: int
+    seconds: Annotated[float, Field(ge=0, le=1e6)]
+
+
+class ActionResult(_Request):
+    """What came of an action."""
+
+    type = "action.result"
+    call: Name
+    result: Any
+    respond: bool | None = None
+    """Whether the character reacts. By default it does if it acted without a word."""
+
+
+class MemoryGet(_ToCharacter):
+    """Ask for the value to put in a save file."""
+
+    type = "memory.get"
+
+
+Request = (
+    SessionOpen
+    | SessionResume
+    | NpcOpen
+    | NpcUpdate
+    | NpcClose
+    | PlayerSay
+    | PlayerListen
+    | PlayerDone
+    | PlayerLeave
+    | NpcContext
+    | NpcPrompt
+    | NpcSpeak
+    | NpcStop
+    | NpcPause
+    | NpcResume
+    | SceneOpen
+    | SceneClose
+    | ReplyPlayed
+    | ActionResult
+    | MemoryGet
+)
+KINDS: dict[str, type[Request]] = {kind.type: kind for kind in get_args(Request)}
+
+
+def parse(message: wire.Json) -> Request:
+    """A field that is null counts as left out, since many serialisers write every field."""
+    name = message.get("type")
+    if not isinstance(name, str):
+        raise Refusal("bad_message", "a message needs a type, such as npc.open")
+    if name not in KINDS:
+        raise Refusal("bad_message", f"there is no message {name[:60]!r}.{suggest(name[:60], KINDS)}")
+    given = {field: value for field, value in message.items() if value is not None or field == "result"}
+    try:
+        return KINDS[name].model_validate(given)
+    except ValidationError as error:
+        raise wire.refusal(error, name) from None

@@ -1,0 +1,282 @@
+"""One game's conversation: its messages become observations, and the agent's events its messages."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import assert_never
+
+from backchat import events
+from backchat.agent import inbox
+from backchat.agent.history import Entry, Memory
+from backchat.agent.persona import Persona
+from backchat.agent.reply_state import Labels
+from backchat.agent.signals import Signal
+from backchat.errors import Refusal, suggest
+from backchat.pipeline.speech import Viseme, Word
+from backchat.server import wire
+from backchat.server.microphone import Format
+from backchat.server.npc import answers, memory, requests
+from backchat.server.npc.actions import Results
+from backchat.server.npc.cast import Cast
+from backchat.server.npc.sheets import CharacterFile, Sheet
+from backchat.server.npc.streams import HEADER, Streams
+from backchat.server.session import Services, Session
+
+LARGEST_MESSAGE = 2**20
+LEAD_SECONDS = 0.5
+LEAD_BYTES = 48 * 1024
+MOST_STATE_BYTES = 4000
+MOST_WARNINGS = 32
+
+
+class NpcSession(Session):
+    def __init__(self, services: Services, file: CharacterFile) -> None:
+        super().__init__("npc", services)
+        self.secret: str | None = None
+        self.line.lead_bytes = LEAD_BYTES
+        self._lead = LEAD_SECONDS
+        self._cast = Cast(file, self.engines, self._warn_once)
+        self._streams = Streams(self)
+        self._results = Results(self.runner)
+        self._post = self.runner.post
+        self._sounding: dict[int, Labels] = {}
+        self._warned: set[str] = set()
+        self._last_audio_fault = ""
+
+    async def handle(self, message: str | bytes) -> None:
+        fields: wire.Json = {}
+        try:
+            if len(message) > LARGEST_MESSAGE:
+                raise Refusal(
+                    "limit", f"a message may take {LARGEST_MESSAGE} bytes, and this has {len(message)}"
+                )
+            if isinstance(message, bytes):
+                self._streams.feed(message)
+                self._last_audio_fault = ""
+                return
+            self._last_audio_fault = ""
+            fields = wire.read(message)
+            request = requests.parse(fields)
+            known = ["type", *type(request).model_fields]
+            for name in list(fields.keys() - known)[:4]:
+                self._warn_once(f"{request.type} has no field {name[:60]!r}.{suggest(name[:60], known)}")
+            self._obey(request)
+        except Refusal as refusal:
+            # Audio comes fifty times a second, and its fault is worth telling once.
+            if str(refusal) != self._last_audio_fault:
+                self.metrics.errors.labels(refusal.code).inc()
+                self.outbox.add(error_message(refusal, fields, self.runner.clock()))
+            if isinstance(message, bytes):
+                self._last_audio_fault = str(refusal)
+
+    def suspend(self) -> None:
+        """The socket is gone, so nothing more is heard either way."""
+        self._streams.abandon_turns()
+        self._post(inbox.Stopped())
+
+    def resume(self, request: requests.SessionResume) -> None:
+        self.outbox.restart(request.received)
+        self._describe(request.id)
+
+    def lead(self) -> float:
+        return self._lead
+
+    def translate(self, event: events.Event) -> None:
+        if isinstance(event, events.ReplyStarted):
+            labels = self._sounding[event.reply] = Labels(npc=event.npc, id=event.id)
+            form = self.format_of(event.reply)
+            event = answers.ReplyStarted(
+                event.t, event.reply, event.character, event.delay, form.rate, form.encoding, **labels
+            )
+        elif isinstance(event, events.ReplyDone):
+            self._sounding.pop(event.reply, None)
+        self.outbox.add(event.to_dict())
+        self._results.note(event)
+
+    def translate_signal(self, signal: Signal) -> None:
+        """The events say all that a game needs."""
+
+    def send_audio(self, reply: int, data: bytes) -> None:
+        self.outbox.add(HEADER.pack(reply) + data)
+
+    def send_lips(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None:
+        t, labels = self.runner.clock(), self._sounding[reply]
+        if words:
+            timed = tuple(answers.TimedWord(word.text.strip(), word.start, word.end) for word in words)
+            self.outbox.add(answers.ReplyWords(t, reply, timed, **labels).to_dict())
+        if visemes:
+            cues = tuple(answers.Cue(cue.at, cue.name) for cue in visemes)
+            self.outbox.add(answers.ReplyVisemes(t, reply, cues, **labels).to_dict())
+
+    def _obey(self, request: requests.Request) -> None:
+        npc = getattr(request, "npc", None)
+        if npc is not None and not isinstance(request, requests.NpcOpen):
+            self._require_open(npc)
+        match request:
+            case requests.SessionOpen():
+                self._configure(request)
+            case requests.SessionResume():
+                raise Refusal("resume_failed", "session.resume has to be a socket's first message")
+            case requests.NpcOpen():
+                self._open(request)
+            case requests.NpcUpdate():
+                self._check_sheet(request)
+                self._cast.roles[request.npc] = self._cast.changed(self._cast.roles[request.npc], request)
+                self._refresh(request.npc)
+                self._confirm(request)
+            case requests.NpcClose():
+                self.close_character(request.npc)
+                del self._cast.roles[request.npc]
+            case requests.PlayerSay() | requests.NpcPrompt() | requests.NpcSpeak():
+                self._ask(request)
+            case requests.PlayerListen():
+                self._streams.listen(request)
+            case requests.PlayerDone():
+                self._streams.done(request.stream)
+            case requests.PlayerLeave():
+                self._streams.leave(request.stream)
+            case requests.NpcContext():
+                self._tell(request)
+            case requests.NpcStop():
+                self._post(inbox.Stopped(request.npc))
+            case requests.NpcPause() | requests.NpcResume():
+                self._post(inbox.Held(request.npc, isinstance(request, requests.NpcPause)))
+            case requests.SceneOpen():
+                self._open_scene(request)
+            case requests.SceneClose():
+                self._post(inbox.SceneClosed(request.scene))
+            case requests.ReplyPlayed():
+                if track := self.line.tracks.get(request.reply):
+                    track.correct(request.seconds)
+                self._post(inbox.PlaybackReported(request.reply, request.seconds))
+            case requests.ActionResult():
+                self.require_llm("a result")
+                self._results.take(request)
+            case requests.MemoryGet():
+                role = self._cast.roles[request.npc]
+                value = memory.save(role.character, role.sheet, self.runner.core.memory_of(request.npc))
+                answer = answers.MemoryValue(self.runner.clock(), value, npc=request.npc, id=request.id)
+                self.outbox.add(answer.to_dict())
+            case _:
+                assert_never(request)
+
+    def _configure(self, request: requests.SessionOpen) -> None:
+        form = self.line.format
+        self.line.format = Format(request.sample_rate or form.rate, request.encoding or form.encoding)
+        self._lead = request.lead or self._lead
+        if request.resumable is not None:
+            self.secret = (self.secret or secrets.token_urlsafe(24)) if request.resumable else None
+        if request.lexicon is not None:
+            self._cast.lexicon = request.lexicon
+            for npc in self._cast.roles:
+                self._refresh(npc)
+        self._describe(request.id)
+
+    def _describe(self, request_id: events.RequestId) -> None:
+        voices, offered = self.engines.voices, self._cast.file.characters.items()
+        ready = answers.SessionReady(
+            self.runner.clock(),
+            self.line.format.rate,
+            self.line.format.encoding,
+            self.secret,
+            self.settings.server.grace,
+            has_llm=self.engines.llm is not None,
+            voices=voices.names if voices else (),
+            characters=tuple(answers.Offered(key, sheet.name or key) for key, sheet in offered),
+            npcs=tuple(self._cast.roles),
+            id=request_id,
+        )
+        self.outbox.add(ready.to_dict())
+
+    def _open(self, request: requests.NpcOpen) -> None:
+        most, cast = self.settings.server.max_characters, self._cast
+        if request.npc not in cast.roles and len(cast.roles) >= most:
+            raise Refusal(
+                "limit", f"a socket has {most} characters at most (server.max_characters): close one"
+            )
+        self._check_sheet(request)
+        saved = None if request.memory is None else memory.restore(request.memory)
+        role = cast.role(request, saved)
+        persona = cast.persona(request.npc, role)
+        self.open_character(inbox.CharacterOpened(request.npc, persona, saved.memory if saved else Memory()))
+        cast.roles[request.npc] = role
+        self._confirm(request)
+
+    def _check_sheet(self, sheet: Sheet) -> None:
+        if sheet.instructions or sheet.actions or sheet.text_only:
+            self.require_llm("instructions or actions")
+
+    def _refresh(self, npc: str) -> None:
+        self._post(inbox.CharacterChanged(npc, self._cast.persona(npc, self._cast.roles[npc])))
+
+    def _confirm(self, request: requests.NpcOpen | requests.NpcUpdate) -> None:
+        name = self.characters[request.npc].persona.name
+        self.outbox.add(answers.NpcReady(self.runner.clock(), name, npc=request.npc, id=request.id).to_dict())
+
+    def _ask(self, request: requests.PlayerSay | requests.NpcPrompt | requests.NpcSpeak) -> None:
+        self.require_llm("typed text")
+        ask = inbox.ReplyAsked(request.npc, persona=self._persona_for(request), id=request.id)
+        match request:
+            case requests.PlayerSay():
+                self._post(
+                    replace(ask, cue=Entry("line", request.text, request.player), player=request.player)
+                )
+            case requests.NpcPrompt():
+                self._post(replace(ask, cue=Entry("note", request.text)))
+            case requests.NpcSpeak():
+                self._post(replace(ask, script=request.text))
+
+    def _persona_for(
+        self, request: requests.PlayerSay | requests.NpcPrompt | requests.NpcSpeak
+    ) -> Persona | None:
+        persona = usual = self.characters[request.npc].persona
+        if request.text_only is not None:
+            persona = replace(persona, medium="captions" if request.text_only else "speech")
+        if not isinstance(request, requests.PlayerSay) and request.priority:
+            persona = replace(persona, background=request.priority == "background")
+        if not isinstance(request, requests.NpcSpeak) and request.action:
+            if request.action not in (action.name for action in persona.options.actions):
+                raise Refusal("bad_actions", f"{request.npc} has no action {request.action!r}")
+            persona = replace(
+                persona, options=replace(persona.options, allowed=(request.action,), required=True)
+            )
+        return None if persona == usual else persona
+
+    def _tell(self, request: requests.NpcContext) -> None:
+        self.require_llm("context")
+        note = Entry("note", request.text, key=request.key or "")
+        if not note.key and not note.text:
+            raise Refusal("bad_message", "npc.context: text: it is empty")
+        others = [e for e in self.characters[request.npc].history.entries if e.key and e.key != note.key]
+        if note.key and note.text and note.size + sum(entry.size for entry in others) > MOST_STATE_BYTES:
+            raise Refusal(
+                "limit", f"a character's keyed context may take {MOST_STATE_BYTES} bytes: remove some"
+            )
+        self._post(inbox.EntryAdded(request.npc, note))
+
+    def _open_scene(self, request: requests.SceneOpen) -> None:
+        self.require_llm("a scene")
+        if len(set(request.npcs)) < len(request.npcs):
+            raise Refusal("bad_message", "scene.open: npcs: a character is named twice")
+        for npc in request.npcs:
+            self._require_open(npc)
+        for npc in request.npcs:
+            if request.text:
+                self._post(inbox.EntryAdded(npc, Entry("note", request.text)))
+        self._post(inbox.SceneOpened(request.scene, tuple(request.npcs), request.turns, request.id))
+
+    def _require_open(self, npc: str) -> None:
+        if npc not in self._cast.roles:
+            raise Refusal("unknown_npc", f"no character {npc!r} is open on this socket: send npc.open first")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < MOST_WARNINGS:
+            self._warned.add(message)
+            self.notify(message)
+
+
+def error_message(refusal: Refusal, request: wire.Json, t: float = 0.0) -> wire.Json:
+    npc, request_id = request.get("npc"), request.get("id")
+    npc = npc if isinstance(npc, str) else None
+    request_id = request_id if isinstance(request_id, str | int) else None
+    return events.Error(t, refusal.code, str(refusal), npc=npc, id=request_id).to_dict()

@@ -1,0 +1,108 @@
+"""How a character is described: in a message, in a character file, or in a memory."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from backchat.agent.persona import Persona
+from backchat.config.loading import read_toml
+from backchat.errors import InputError, suggest
+from backchat.pipeline.actions import Action, check_actions
+from backchat.pipeline.interfaces import Options
+from backchat.server import wire
+
+TAVERN = Path(__file__).with_name("tavern.toml")
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)]
+Lexicon = Annotated[dict[Name, Name], Field(max_length=500)]
+Priority = Literal["foreground", "background"]
+
+
+class Declared(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class ActionSheet(Declared):
+    model_config = ConfigDict(extra="ignore")
+
+    name: Name
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    """A JSON Schema for an object."""
+
+    @property
+    def action(self) -> Action:
+        return Action(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
+
+
+class Sheet(Declared):
+    """A field that is left out keeps its value."""
+
+    name: Name | None = None
+    """What others call the character. By default, its `npc`."""
+    instructions: str | None = None
+    voice: Annotated[str, Field(max_length=200)] | None = None
+    speed: Annotated[float, Field(ge=0.25, le=4)] | None = None
+    actions: list[ActionSheet] | None = None
+    lexicon: Lexicon | None = None
+    """From a word to its respelling, or to IPA between slashes."""
+    text_only: bool | None = None
+    priority: Priority | None = None
+    """Of the replies that no player asked for."""
+
+    def under(self, other: "Sheet") -> "Sheet":
+        given = {field: getattr(other, field) for field in Sheet.model_fields}
+        kept = {field: getattr(self, field) for field in Sheet.model_fields}
+        return Sheet(**kept | {field: value for field, value in given.items() if value is not None})
+
+    def persona(self, npc: str, instructions: str, lexicon: Mapping[str, str]) -> Persona:
+        """The arguments are the defaults."""
+        return Persona(
+            instructions=instructions if self.instructions is None else self.instructions,
+            name=self.name or npc,
+            voice=self.voice or None,
+            speed=self.speed or 1.0,
+            lexicon={**lexicon, **(self.lexicon or {})},
+            medium="captions" if self.text_only else "speech",
+            options=Options(tuple(sheet.action for sheet in self.actions or [])),
+            background=self.priority == "background",
+        )
+
+
+class CharacterFile(Declared):
+    lexicon: Lexicon = {}
+    characters: dict[Name, Sheet] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            # Through JSON, since TOML has dates and infinities that a schema cannot hold.
+            file = cls.model_validate(wire.read(json.dumps(read_toml(path, "character"), default=str)))
+        except ValidationError as error:
+            field = str(error.errors()[0]["loc"][-1])
+            known = [*Sheet.model_fields, *cls.model_fields]
+            hint = "" if field in known else suggest(field, known)
+            raise InputError(f"{wire.refusal(error, str(path))}.{hint}") from None
+        for key, sheet in file.characters.items():
+            try:
+                check_actions([declared.action for declared in sheet.actions or []])
+            except InputError as error:
+                raise InputError(f"{path}: characters.{key}.actions: {error}") from None
+        return file
+
+    @property
+    def voices(self) -> list[str]:
+        return list(dict.fromkeys(sheet.voice for sheet in self.characters.values() if sheet.voice))
+
+    def voiced_by(self, loaded: tuple[str, ...]) -> Self:
+        """With each voice that is not loaded replaced by one that is."""
+        characters = dict(self.characters)
+        for number, (key, sheet) in enumerate(self.characters.items()):
+            if loaded and sheet.voice and sheet.voice not in loaded:
+                characters[key] = sheet.under(Sheet(voice=loaded[number % len(loaded)]))
+        return self.model_copy(update={"characters": characters})

@@ -1,0 +1,74 @@
+"""The messages on their way to one client."""
+
+import asyncio
+from collections import deque
+
+from websockets.asyncio.server import ServerConnection
+
+from backchat.server import wire
+
+BACKLOG_BYTES = 256 * 1024
+KEPT_BYTES = 256 * 1024
+
+
+class Outbox:
+    """Adding never waits. While it is `backed_up`, the client is not read and its audio is held back."""
+
+    def __init__(self) -> None:
+        self._unsent: deque[str | bytes] = deque()
+        self._unsent_bytes = 0
+        self._kept: deque[str] = deque()
+        self._kept_bytes = 0
+        self._texts_sent = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def backed_up(self) -> bool:
+        return self._unsent_bytes > BACKLOG_BYTES
+
+    def add(self, message: wire.Json | bytes) -> None:
+        frame = message if isinstance(message, bytes) else wire.fitted(message)
+        self._unsent.append(frame)
+        self._unsent_bytes += len(frame)
+        self._changed.set()
+
+    def restart(self, texts_received: int | None) -> None:
+        """For a new socket: audio is stale by now, and texts that the old one lost are sent again."""
+        lost = 0 if texts_received is None else max(0, self._texts_sent - texts_received)
+        again = [self._kept.pop() for _ in range(min(lost, len(self._kept)))]
+        self._texts_sent -= lost
+        self._kept_bytes = sum(map(len, self._kept))
+        self._unsent = deque([*reversed(again), *(frame for frame in self._unsent if isinstance(frame, str))])
+        self._unsent_bytes = sum(map(len, self._unsent))
+
+    async def has_room(self) -> None:
+        while self.backed_up:
+            await self._next_change()
+
+    async def emptied(self) -> None:
+        while self._unsent:
+            await self._next_change()
+
+    async def deliver(self, socket: ServerConnection, patience: float) -> None:
+        """Raises `TimeoutError` if the client stops reading."""
+        while True:
+            while not self._unsent:
+                await self._next_change()
+            frame = self._unsent[0]
+            async with asyncio.timeout(patience):
+                await socket.send(frame)
+            self._unsent_bytes -= len(self._unsent.popleft())
+            if isinstance(frame, str):
+                self._keep(frame)
+            self._changed.set()
+
+    def _keep(self, text: str) -> None:
+        self._texts_sent += 1
+        self._kept.append(text)
+        self._kept_bytes += len(text)
+        while self._kept_bytes > KEPT_BYTES:
+            self._kept_bytes -= len(self._kept.popleft())
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

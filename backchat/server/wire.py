@@ -1,0 +1,69 @@
+"""JSON as it crosses a socket."""
+
+import json
+import math
+from typing import Any
+
+import pydantic_core
+from pydantic import ValidationError
+
+from backchat.errors import Refusal
+
+LARGEST_SENT = 32 * 1024
+"""Godot's buffer for a socket is 64 KiB unless a game raises it."""
+_TOO_MUCH = {"string_too_long", "too_long"}
+
+Json = dict[str, Any]
+
+
+def read(message: str | bytes) -> Json:
+    try:
+        value = _with_integers(pydantic_core.from_json(message, allow_inf_nan=False))
+    except ValueError as error:
+        raise Refusal("bad_message", f"the message is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal("bad_message", "a message should be a JSON object with a type")
+    return value
+
+
+def write(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def size(value: object) -> int:
+    return len(write(value).encode(errors="replace"))
+
+
+def fitted(message: Json) -> str:
+    """The message, with its longest texts cut short if it would be too large."""
+    longest = LARGEST_SENT
+    while size(message) > LARGEST_SENT and longest > 16:
+        longest = longest * 3 // 4
+        message = _clipped(message, longest)
+    return write(message)
+
+
+def refusal(error: ValidationError, about: str, code: str = "bad_message") -> Refusal:
+    problem = error.errors(include_input=False, include_url=False)[0]
+    place = ".".join(str(part)[:60] for part in problem["loc"])
+    reason = problem["msg"].removeprefix("Value error, ")
+    return Refusal("limit" if problem["type"] in _TOO_MUCH else code, f"{about}: {place}: {reason}")
+
+
+def _with_integers(value: Any) -> Any:
+    """Godot has only floats, and writes 1 as 1.0."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("a number is too large")
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _clipped(value: Any, longest: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _clipped(item, longest) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_clipped(item, longest) for item in value[: longest // 16]]
+    return f"{value[:longest]}…" if isinstance(value, str) and len(value) > longest else value
