@@ -17,7 +17,7 @@ from backchat.engines.store import ModelStore
 from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.pipeline.gate import Gate
-from tests import public_files
+from tests import public_files, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -90,6 +90,13 @@ def real_models(smol_gguf, whisper, store):
 def environment(real_models):
     settings = {f"BACKCHAT_{key.replace('.', '_').upper()}": str(value) for key, value in real_models.items()}
     return os.environ | settings
+
+
+@pytest.fixture(scope="session")
+def served(environment):
+    """The URL of one `backchat serve` on real models, which tests share."""
+    with serving.real_server(environment, "--set", "llm.max_tokens=60") as process:
+        yield process.url
 
 
 @pytest.fixture

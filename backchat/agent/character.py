@@ -71,7 +71,7 @@ class CharacterState:
         self.history.revision += 1
         self.prepare()
 
-    def take_result(self, call: str, result: str) -> None:
+    def take_result(self, call: str, result: str | None) -> None:
         if (entry := self.history.find(call)) and entry.call:
             self.history.rewrite(replace(entry, call=replace(entry.call, result=result)))
             self._keep_small()

@@ -200,7 +200,9 @@ class Core:
                 )
 
     def _speakers(self) -> list[Claim]:
-        return [claim for player in self.players.values() if (claim := player.claim)]
+        return [
+            claim for player in self.players.values() if player.opened.answered and (claim := player.claim)
+        ]
 
     def _hints(self, player: Player) -> tuple[str, ...]:
         """The likeliest names last, since a recogniser that is short of room keeps those."""

@@ -122,7 +122,7 @@ class EntryRemoved:
 class ActionAnswered:
     character: str
     call: str
-    result: str
+    result: str | None
 
 
 @dataclass(frozen=True)

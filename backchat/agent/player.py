@@ -68,7 +68,7 @@ class Player:
 
     def abandon_turn(self) -> None:
         if self.tracker.turn:
-            self._end_turn(self.tracker.turn)
+            self._end_turn()
         self.tracker.forget()
 
     def advance(self, hints: tuple[str, ...], speakers: Sequence[Claim]) -> None:
@@ -87,7 +87,7 @@ class Player:
             return
         if not self._deserves_answer(character, turn):
             if turn.closed or tracker.silence >= tracker.settings.min_wait:
-                self._end_turn(turn)
+                self._end_turn()
             return
         if not turn.meant:
             turn.meant = True
@@ -116,7 +116,7 @@ class Player:
         elif self._floor.has_room(ask, claim.character):
             self._floor.queue(claim, replace(ask, cue=self._take_turn(turn)), self._words_end(turn))
         else:
-            self._end_turn(turn)
+            self._end_turn()
 
     def _hear(self, frame: inbox.FrameHeard) -> None:
         if self.addressee is None:
@@ -154,18 +154,19 @@ class Player:
     def _take_turn(self, turn: Turn) -> Entry:
         player, end = self.opened.player, turn.words_end + self._voiced[0]
         entry = self._ledger.identified(Entry("line", turn.text, player))
-        self._end_turn(turn, entry)
+        self._end_turn(entry)
         self._ledger.decide(
             events.UserTurn(self._ledger.t, player, turn.text, self._began, end, **self._labels)
         )
         return entry
 
-    def _end_turn(self, turn: Turn, entry: Entry | None = None) -> None:
+    def _end_turn(self, entry: Entry | None = None) -> None:
         self._discard_draft()
         self.tracker.end_turn()
+        now = self.tracker.now
         self._ledger.decide(
             events.UserSpeaking(self._ledger.t, self.opened.player, False, **self._labels),
-            signals.TurnClosed(turn.end, entry.id, entry.text) if entry else signals.TurnClosed(turn.end),
+            signals.TurnClosed(now, entry.id, entry.text) if entry else signals.TurnClosed(now),
         )
 
     def _discard_draft(self) -> None:

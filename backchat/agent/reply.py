@@ -96,10 +96,10 @@ class Reply:
         source = self._order.source
         stream = _exactly(source) if isinstance(source, str) else await self._ask_llm(source)
         async with open_graph() as graph:
-            written = graph.source(stream)
+            written = graph.source(stream, PIECES)
             # An action waits for the speech before it, which is how it gets its place in time.
             while True:
-                await self._say(graph.source(self._up_to_a_call(written), PIECES))
+                await self._say(graph.source(self._up_to_a_call(written)))
                 call, self._call = self._call, None
                 if call is None:
                     return

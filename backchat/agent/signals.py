@@ -7,7 +7,7 @@ from backchat.events import RequestId
 
 @dataclass(frozen=True)
 class SpeechBegan:
-    """`start` is counted in the microphone's own audio, as is `TurnClosed.end`."""
+    """`start` is counted in the microphone's own audio, as is `TurnClosed.now`."""
 
     start: float
 
@@ -21,7 +21,7 @@ class WordsHeard:
 class TurnClosed:
     """`entry` is its place in the history, or None if it made no turn."""
 
-    end: float
+    now: float
     entry: str | None = None
     text: str = ""
 

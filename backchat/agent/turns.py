@@ -64,7 +64,7 @@ class TurnTracker:
         self._microphone = microphone
         self._cues = cues
         self._has_turn_model = has_turn_model
-        self._now = 0.0
+        self.now = 0.0
         self._last_end = 0.0
         self._noisy_until = -1.0
         self._voiced_frames = 0
@@ -77,7 +77,7 @@ class TurnTracker:
         """Seconds since the last word, counted in samples received."""
         if self.turn is None:
             return 0.0
-        return self._now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
+        return self.now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
 
     @property
     def undecided(self) -> bool:
@@ -85,12 +85,12 @@ class TurnTracker:
         turn = self.turn
         if turn is None or turn.closed:
             return turn is not None
-        if self.push_to_talk or turn.speaking or self._now - turn.end < self.settings.min_wait:
+        if self.push_to_talk or turn.speaking or self.now - turn.end < self.settings.min_wait:
             return False
         return not turn.transcribed or self._awaits_turn_model(turn) or self.is_over()
 
     def hear(self, until: float, probability: float) -> None:
-        self._now = until
+        self.now = until
         turn = self.turn
         voiced = probability >= self.settings.threshold * (SUSTAIN if turn and turn.speaking else 1)
         self._voiced_frames = self._voiced_frames + 1 if voiced else 0
@@ -117,7 +117,7 @@ class TurnTracker:
             if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
                 return []
             self._transcribing = turn, turn.end
-            until = turn.end if turn.closed else self._now
+            until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
         if self._needs_turn_model(turn) and turn.judging != turn.end:
             turn.judging, turn.judged = turn.end, False
@@ -137,7 +137,7 @@ class TurnTracker:
         if covers - (turn.words_end if text else turn.start) >= patience and not self.push_to_talk:
             # The detector has been hearing something for a long while, and none of it is words.
             turn.speaking, turn.closed, turn.end = False, True, covers
-            self._noisy_until = self._now + self.settings.max_wait + NOISY_SECONDS
+            self._noisy_until = self.now + self.settings.max_wait + NOISY_SECONDS
 
     def take_judgement(self, until: float, probability: float | None) -> None:
         if self.turn and self.turn.judging == until:
@@ -150,7 +150,7 @@ class TurnTracker:
             return False
         if turn.closed:
             return True
-        if self.push_to_talk or self._voiced_frames or self._now - turn.end < settings.min_wait:
+        if self.push_to_talk or self._voiced_frames or self.now - turn.end < settings.min_wait:
             return False
         doubt = 1.0 if self._awaits_turn_model(turn) else self._cues.doubt(turn.text, turn.finished)
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
@@ -167,7 +167,7 @@ class TurnTracker:
 
     def forget(self) -> None:
         """Nothing heard so far will be part of a turn."""
-        self.turn, self._last_end, self._voiced_frames = None, self._now, 0
+        self.turn, self._last_end, self._voiced_frames = None, self.now, 0
 
     def _needs_turn_model(self, turn: Turn) -> bool:
         has_a_say = not (self.push_to_talk or turn.closed) and self.settings.min_wait < self.settings.max_wait
@@ -181,12 +181,12 @@ class TurnTracker:
         return self._cues.dangles(turn.text)
 
     def _begin(self) -> None:
-        start = max(self._now - self._voiced_frames * FRAME_SECONDS, self._last_end)
+        start = max(self.now - self._voiced_frames * FRAME_SECONDS, self._last_end)
         part_start = max(start - PRE_ROLL, self._last_end)
-        self.turn = Turn(start, self._now, part_start, trusted=self._now > self._noisy_until)
+        self.turn = Turn(start, self.now, part_start, trusted=self.now > self._noisy_until)
 
     def _resume(self, turn: Turn) -> None:
-        pause = self._now - self._voiced_frames * FRAME_SECONDS - turn.end
+        pause = self.now - self._voiced_frames * FRAME_SECONDS - turn.end
         if turn.transcribed and pause >= PART_PAUSE and turn.end - turn.part_start >= PART_SECONDS:
             turn.earlier_parts, turn.part_start = turn.text, turn.end + PAUSE_FRAMES * FRAME_SECONDS
-        turn.speaking, turn.end = True, self._now
+        turn.speaking, turn.end = True, self.now

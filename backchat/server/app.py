@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from backchat.server.connection import FAREWELL_SECONDS, Endpoint
 from backchat.server.metrics import Metrics
 from backchat.server.npc.endpoint import NpcEndpoint
 from backchat.server.npc.sheets import CharacterFile
+from backchat.server.realtime.endpoint import RealtimeEndpoint
 from backchat.server.session import Services
 
 # OpenAI lets one append hold 15 MiB, which base64 makes 20. Anything larger closes the socket.
@@ -91,7 +92,10 @@ class Server:
     @asynccontextmanager
     async def serving(self, services: Services, characters: CharacterFile) -> AsyncIterator[None]:
         """Leaving the block ends every conversation at once. `drain` first, to let replies end."""
-        self._endpoints = {"/v1/npc": NpcEndpoint(services, characters, self._closing)}
+        self._endpoints = {
+            "/v1/npc": NpcEndpoint(services, characters, self._closing),
+            "/v1/realtime": RealtimeEndpoint(services, self._closing),
+        }
         try:
             yield
         finally:
@@ -144,21 +148,27 @@ class Server:
         assert socket.request is not None
         endpoint, most = self._endpoints[_path(socket.request)], self._settings.max_connections
         with suppress(ConnectionClosed, TimeoutError):
-            if len(self._callers) >= most:
+            try:
+                if len(self._callers) >= most:
+                    raise Refusal(
+                        "capacity", f"the server has {most} callers already (server.max_connections)"
+                    )
+                with self._counting(socket, endpoint.protocol):
+                    await endpoint.serve(socket)
+            except Refusal as refusal:
                 self.metrics.refused.labels("capacity").inc()
-                refusal = Refusal(
-                    "capacity", f"the server has {most} callers already (server.max_connections)"
-                )
                 await socket.send(wire.write(endpoint.error(refusal)))
                 await socket.close(CloseCode.TRY_AGAIN_LATER, "the server is full")
-                return
-            self._callers.add(socket)
-            try:
-                with self.metrics.connections.labels(endpoint.protocol).track_inprogress():
-                    await endpoint.serve(socket)
-            finally:
-                self._callers.remove(socket)
-                self._caller_left.set()
+
+    @contextmanager
+    def _counting(self, socket: ServerConnection, protocol: str) -> Iterator[None]:
+        self._callers.add(socket)
+        try:
+            with self.metrics.connections.labels(protocol).track_inprogress():
+                yield
+        finally:
+            self._callers.remove(socket)
+            self._caller_left.set()
 
 
 def _path(request: Request) -> str:

@@ -38,6 +38,8 @@ class SocketMicrophone:
         self.patience: float | None = None
         """A turn ends if no audio comes for this long."""
         self.seconds = 0.0
+        self.padding = 0.0
+        """How much of `seconds` is silence that was added here."""
         self._clock = clock
         self._most_ahead = most_ahead
         self._catch_up = catch_up
@@ -104,6 +106,7 @@ class SocketMicrophone:
             else:
                 if rate and isinstance(item, inbox.TurnEnded | inbox.TurnAbandoned):
                     self.seconds += FLUSH_SECONDS
+                    self.padding += FLUSH_SECONDS
                     yield Audio(silence(round(FLUSH_SECONDS * rate)), rate)
                     rate = None
                 yield item

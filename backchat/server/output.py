@@ -73,6 +73,13 @@ class Track:
     def bytes_ahead(self) -> float:
         return (self.sent - self.position) * pcm.SAMPLE_BYTES[self.format.encoding]
 
+    def reformat(self, form: Format) -> None:
+        """Only before any of it is sent."""
+        if form != self.format:
+            written = Audio(np.concatenate([self.unsent, self.resampler.flush()]), self.format.rate)
+            self.format, self.resampler = form, Resampler(form.rate)
+            self.unsent = written.resampled(form.rate).samples
+
     def correct(self, seconds: float) -> None:
         """The client has said where it really is."""
         self.position = min(seconds * self.format.rate, self.sent)

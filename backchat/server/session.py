@@ -83,7 +83,7 @@ class Session(ABC):
         self.metrics.characters.inc()
 
     def close_character(self, name: str) -> None:
-        if name in self.characters:
+        if name in self.characters and not self.runner.over.done():
             self.runner.remove_character(name)
             self.metrics.characters.dec()
         if live := self._live.pop(name, None):

@@ -1,0 +1,175 @@
+"""A session's settings, in OpenAI's terms, and what they mean to the agent."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from backchat.agent.persona import Persona
+from backchat.audio_io.pcm import Encoding
+from backchat.config.settings import TurnSettings
+from backchat.errors import InputError, Refusal
+from backchat.pipeline.actions import Action, check_actions
+from backchat.pipeline.interfaces import Options
+from backchat.pipeline.voices import Voices
+from backchat.server import wire
+from backchat.server.microphone import Format
+from backchat.server.realtime.vocabulary import Lenient, validated
+
+LONGEST_TEXT = 2**17
+_G711: dict[str, Encoding] = {"audio/pcmu": "mulaw", "audio/pcma": "alaw"}
+_PATIENCE = {"low": 2.0, "medium": 1.0, "auto": 1.0, "high": 0.6}
+
+Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
+Label = Annotated[str, Field(max_length=256)]
+
+
+class AudioFormat(Lenient):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int = Field(default=24_000, ge=8000, le=48_000)
+
+    @property
+    def format(self) -> Format:
+        return Format(8000, _G711[self.type]) if self.type in _G711 else Format(self.rate)
+
+    def shown(self) -> wire.Json:
+        return self.model_dump(exclude={"rate"} if self.type in _G711 else None)
+
+
+class _Detection(Lenient):
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class ServerVad(_Detection):
+    type: Literal["server_vad"] = "server_vad"
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0)
+    silence_duration_ms: int = Field(default=500, ge=0, le=60_000)
+    idle_timeout_ms: int | None = Field(default=None, ge=1)
+
+    def turn(self, _: TurnSettings) -> dict[str, bool | float]:
+        wait = max(0.1, self.silence_duration_ms / 1000)
+        return {"threshold": min(0.98, max(0.02, self.threshold)), "min_wait": wait, "max_wait": wait}
+
+
+class SemanticVad(_Detection):
+    """The agent's own turn-taking."""
+
+    type: Literal["semantic_vad"] = "semantic_vad"
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+
+    def turn(self, own: TurnSettings) -> dict[str, bool | float]:
+        factor = _PATIENCE[self.eagerness]
+        return {} if factor == 1 else {"min_wait": own.min_wait * factor, "max_wait": own.max_wait * factor}
+
+
+class Transcription(Lenient):
+    model: Label = "whisper-1"
+
+
+class AudioInput(Lenient):
+    format: AudioFormat = AudioFormat()
+    transcription: Transcription | None = Transcription()
+    turn_detection: Annotated[ServerVad | SemanticVad, Field(discriminator="type")] | None = SemanticVad()
+
+
+class AudioOutput(Lenient):
+    format: AudioFormat = AudioFormat()
+    voice: Annotated[Label, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] = "alloy"
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+
+
+class AudioConfig(Lenient):
+    input: AudioInput = AudioInput()
+    output: AudioOutput = AudioOutput()
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    name: Label
+    description: Text = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class NamedTool(Lenient):
+    type: Literal["function"] = "function"
+    name: Label
+
+
+class Config(Lenient):
+    type: Literal["realtime"] = "realtime"
+    model: Label = "gpt-realtime"
+    instructions: Text = ""
+    output_modalities: list[Literal["audio", "text"]] = Field(default=["audio"], min_length=1, max_length=2)
+    audio: AudioConfig = AudioConfig()
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] = "inf"
+
+    @property
+    def spoken(self) -> bool:
+        return "audio" in self.output_modalities
+
+    def updated(self, changes: wire.Json, about: str) -> "Config":
+        config = validated(Config, _merged(self.model_dump(), changes), about)
+        if "tools" in changes:
+            try:
+                check_actions(config._actions())
+            except InputError as error:
+                raise Refusal("invalid_value", f"{about}: tools: {error}") from None
+        choice = config.tool_choice
+        if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in config.tools):
+            raise Refusal("invalid_value", f"{about}: tool_choice: there is no tool {choice.name!r}")
+        return config
+
+    def shown(self) -> wire.Json:
+        shown = self.model_dump(exclude_none=True)
+        audio = shown["audio"]
+        audio["input"] = (
+            {"turn_detection": None} | audio["input"] | {"format": self.audio.input.format.shown()}
+        )
+        audio["output"]["format"] = self.audio.output.format.shown()
+        return shown
+
+    def persona(self, voices: Voices | None) -> Persona:
+        """A voice that is not loaded, as none of OpenAI's is, means the default one."""
+        output, choice, actions = self.audio.output, self.tool_choice, self._actions()
+        options = Options(
+            actions,
+            allowed=(choice.name,) if isinstance(choice, NamedTool) else () if choice == "none" else None,
+            required=bool(actions) and choice not in ("auto", "none"),
+            max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
+        )
+        return Persona(
+            self.instructions,
+            voice=output.voice if voices and output.voice in voices.names else None,
+            speed=output.speed,
+            medium="speech" if self.spoken else "text",
+            options=options,
+        )
+
+    def _actions(self) -> tuple[Action, ...]:
+        return tuple(Action(tool.name, tool.description, tool.parameters) for tool in self.tools)
+
+
+def _merged(old: wire.Json, changes: wire.Json) -> wire.Json:
+    """A field that is left out stays. Null switches off what can be off, and resets anything else."""
+    merged = dict(old)
+    for name, value in changes.items():
+        if name in ("audio", "input", "output") and isinstance(value, dict):
+            merged[name] = _merged(old.get(name, {}), value)
+        elif value is None and name not in ("turn_detection", "transcription"):
+            merged.pop(name, None)
+        elif name == "turn_detection" and isinstance(value, dict):
+            before = old.get(name) or {"type": "server_vad"}
+            kept = before if value.get("type") in (None, before["type"]) else {}
+            merged[name] = kept | _without_nulls(value) | {"idle_timeout_ms": value.get("idle_timeout_ms")}
+        else:
+            merged[name] = [*map(_without_nulls, value)] if isinstance(value, list) else _without_nulls(value)
+    return merged
+
+
+def _without_nulls(value: Any) -> Any:
+    return (
+        {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
+    )

@@ -1,0 +1,36 @@
+"""Gives each Realtime socket a session that ends with it."""
+
+import asyncio
+from urllib.parse import parse_qs
+
+from websockets.asyncio.server import ServerConnection
+
+from backchat.errors import Refusal
+from backchat.server import wire
+from backchat.server.connection import Endpoint, converse
+from backchat.server.realtime.session import RealtimeSession
+from backchat.server.realtime.vocabulary import error_event
+from backchat.server.session import Services
+
+
+class RealtimeEndpoint(Endpoint):
+    protocol = "realtime"
+
+    def __init__(self, services: Services, closing: asyncio.Event) -> None:
+        self._services = services
+        self._closing = closing
+
+    def error(self, refusal: Refusal) -> wire.Json:
+        return error_event(refusal)
+
+    async def serve(self, socket: ServerConnection) -> None:
+        query = parse_qs(socket.request.path.partition("?")[2] if socket.request else "")
+        session = RealtimeSession(self._services, query.get("model", [""])[0])
+        try:
+            session.start()
+            await converse(socket, session, self._closing)
+        finally:
+            await session.close()
+
+    async def close(self) -> None:
+        """No session outlives its socket."""

@@ -1,0 +1,235 @@
+"""The client's view of the history: a list of items, each tied to an entry of the core's."""
+
+import base64
+import binascii
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import Field, RootModel
+
+from backchat.agent import inbox
+from backchat.agent.history import Entry
+from backchat.agent.runner import Runner
+from backchat.errors import Refusal
+from backchat.pipeline.actions import Call
+from backchat.server import wire
+from backchat.server.realtime.config import Label, Text
+from backchat.server.realtime.vocabulary import CHARACTER, Lenient, Send, new_id, validated
+
+MOST_ITEMS = 1000
+_KINDS: dict[str, Literal["line", "note", "reply"]] = {"user": "line", "system": "note", "assistant": "reply"}
+
+Transcribe = Callable[[bytes], Awaitable[str]]
+
+
+class _Part(Lenient):
+    type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio"]
+    text: Text | None = None
+    transcript: Text | None = None
+    audio: str | None = None
+
+
+class _Given(Lenient):
+    id: Label | None = None
+
+
+class _Message(_Given):
+    type: Literal["message"]
+    role: Literal["user", "system", "assistant"]
+    content: list[_Part] = Field(max_length=16)
+
+
+class _FunctionCall(_Given):
+    type: Literal["function_call"]
+    call_id: Label | None = None
+    name: Label
+    arguments: Text
+
+
+class _FunctionOutput(_Given):
+    type: Literal["function_call_output"]
+    call_id: Label
+    output: Text
+
+
+_AnyItem = RootModel[Annotated[_Message | _FunctionCall | _FunctionOutput, Field(discriminator="type")]]
+
+
+@dataclass(eq=False)
+class Item:
+    shown: wire.Json
+    entry: Entry | None = None
+    """As it was when the item was made. A function's output has none, being part of its call's."""
+    reply: int | None = None
+    """The reply whose audio it holds."""
+    audio_seconds: float = 0.0
+    cut_at: float | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.shown["id"])
+
+
+def item_of(item_id: str | None, kind: str, status: str = "completed", **fields: object) -> wire.Json:
+    return {
+        "id": item_id or new_id("item"),
+        "object": "realtime.item",
+        "type": kind,
+        "status": status,
+        **fields,
+    }
+
+
+def decode_audio(text: object) -> bytes:
+    try:
+        if isinstance(text, str):
+            return base64.b64decode(text, validate=True)
+    except (binascii.Error, ValueError):
+        pass
+    raise Refusal("invalid_value", "audio should be a string of base64")
+
+
+async def read_item(value: object, transcribe: Transcribe) -> Item:
+    given = validated(_AnyItem, value, "item").root
+    entry_id = new_id("entry")
+    if isinstance(given, _FunctionOutput):
+        return Item(item_of(given.id, given.type, call_id=given.call_id, output=given.output))
+    if isinstance(given, _FunctionCall):
+        try:
+            call = Call(given.name, wire.write(wire.read(given.arguments or "{}")))
+        except Refusal:
+            raise Refusal("invalid_value", "item: arguments should be a JSON object in a string") from None
+        fields = {
+            "call_id": given.call_id or new_id("call"),
+            "name": given.name,
+            "arguments": given.arguments,
+        }
+        return Item(
+            item_of(given.id, given.type, "completed", **fields), Entry("action", call=call, id=entry_id)
+        )
+    content, texts = [], []
+    side = "output" if given.role == "assistant" else "input"
+    for part in given.content:
+        if part.type.endswith("audio") and given.role != "system":
+            texts.append(await transcribe(decode_audio(part.audio)) if part.audio else part.transcript or "")
+            content.append({"type": f"{side}_audio", "transcript": texts[-1]})
+        else:
+            texts.append(part.text or "")
+            content.append({"type": f"{side}_text", "text": texts[-1]})
+    entry = Entry(_KINDS[given.role], " ".join(texts).strip(), id=entry_id)
+    return Item(item_of(given.id, "message", role=given.role, content=content), entry)
+
+
+class Items:
+    def __init__(self, runner: Runner, send: Send) -> None:
+        self._items: list[Item] = []
+        self._runner = runner
+        self._send = send
+
+    @property
+    def last_id(self) -> str | None:
+        return self._items[-1].id if self._items else None
+
+    def find(self, item_id: object, doing: str) -> Item:
+        for item in self._items:
+            if item.id == item_id:
+                return item
+        raise Refusal(f"item_{doing}_invalid_item_id", f"there is no item {str(item_id)[:80]!r}")
+
+    def append(self, item: Item) -> None:
+        """For an item that the agent has made."""
+        self._insert(len(self._items), item)
+
+    def finish(self, item: Item, remember: bool = False) -> None:
+        """`remember` is for one that was written outside the history."""
+        if item in self._items:
+            if remember and item.entry:
+                self._runner.post(inbox.EntryAdded(CHARACTER, item.entry))
+            self._tell("done", item)
+
+    def create(self, item: Item, previous: object) -> None:
+        if any(other.id == item.id for other in self._items):
+            raise Refusal("item_create_duplicate_item_id", f"there is an item {item.id!r} already")
+        at = 0 if previous == "root" else len(self._items)
+        if previous not in (None, "root"):
+            at = self._items.index(self.find(previous, "create")) + 1
+        if item.entry:
+            before = next(
+                (other.entry.id for other in self._items[at:] if self._stored(other) and other.entry), None
+            )
+            self._runner.post(inbox.EntryAdded(CHARACTER, item.entry, before))
+        elif call := self._call_of(item):
+            self._runner.post(inbox.ActionAnswered(CHARACTER, call.id, item.shown["output"]))
+        else:
+            raise Refusal("invalid_tool_call_id", f"no function call has the id {item.shown['call_id']!r}")
+        self._insert(at, item)
+        self._tell("done", item)
+
+    def retrieve(self, item_id: object) -> None:
+        self._send("conversation.item.retrieved", item=self.find(item_id, "retrieve").shown)
+
+    def delete(self, item_id: object) -> None:
+        self._remove(self.find(item_id, "delete"))
+        self._send("conversation.item.deleted", item_id=item_id)
+
+    def truncate(self, item_id: object, milliseconds: int) -> None:
+        item, ledger = self.find(item_id, "truncate"), self._runner.core.ledger
+        if item.reply not in ledger.replies and item.reply not in ledger.finished:
+            raise Refusal("unsupported_content_type", "only a recent response's audio can be truncated")
+        # Clients reckon the point by their own clocks, and may overshoot.
+        limit = item.audio_seconds if item.cut_at is None else item.cut_at
+        item.cut_at = min(milliseconds / 1000, limit)
+        self.apply_cut(item)
+        self._send(
+            "conversation.item.truncated",
+            item_id=item.id,
+            content_index=0,
+            audio_end_ms=round(item.cut_at * 1000),
+        )
+
+    def apply_cut(self, item: Item) -> None:
+        if item.reply is None or item.cut_at is None:
+            return
+        self._runner.post(inbox.PlaybackReported(item.reply, item.cut_at, final=True))
+        if reply := self._runner.core.ledger.finished.get(item.reply):
+            content = [{"type": "output_audio", "transcript": reply.script.heard(item.cut_at)}]
+            item.shown = item.shown | {"content": content}
+
+    def entries_of(self, items: list[Item]) -> tuple[Entry, ...]:
+        """A history of their own, for a response outside the conversation."""
+        outputs = {item.shown["call_id"]: item.shown["output"] for item in items if item.entry is None}
+        entries = []
+        for item in items:
+            if entry := self._stored(item) or item.entry:
+                if entry.call:
+                    entry = replace(
+                        entry, call=replace(entry.call, result=outputs.get(item.shown["call_id"]))
+                    )
+                entries.append(entry)
+        return tuple(entries)
+
+    def _stored(self, item: Item) -> Entry | None:
+        return item.entry and self._runner.core.characters[CHARACTER].history.find(item.entry.id)
+
+    def _call_of(self, output: Item) -> Entry | None:
+        calls = (item for item in self._items if item.shown["type"] == "function_call")
+        return next((call.entry for call in calls if call.shown["call_id"] == output.shown["call_id"]), None)
+
+    def _insert(self, at: int, item: Item) -> None:
+        self._items.insert(at, item)
+        self._tell("added", item)
+        if len(self._items) > MOST_ITEMS:
+            self._remove(next(other for other in self._items if other is not item))
+
+    def _remove(self, item: Item) -> None:
+        if item.entry:
+            self._runner.post(inbox.EntryRemoved(CHARACTER, item.entry.id))
+        elif call := self._call_of(item):
+            self._runner.post(inbox.ActionAnswered(CHARACTER, call.id, None))
+        self._items.remove(item)
+
+    def _tell(self, step: str, item: Item) -> None:
+        at = self._items.index(item)
+        previous = self._items[at - 1].id if at else None
+        self._send(f"conversation.item.{step}", previous_item_id=previous, item=item.shown)

@@ -1,0 +1,241 @@
+"""One Realtime client's conversation with one character."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from backchat import events
+from backchat.agent import inbox, signals
+from backchat.agent.history import Memory
+from backchat.audio_io import pcm
+from backchat.audio_io.audio import LISTENING_RATE, Audio
+from backchat.errors import BackchatError, Refusal, suggest
+from backchat.pipeline.gate import Deadline
+from backchat.pipeline.speech import Viseme, Word
+from backchat.server import wire
+from backchat.server.realtime.config import Config, Label
+from backchat.server.realtime.input_buffer import InputBuffer
+from backchat.server.realtime.items import MOST_ITEMS, Item, Items, decode_audio, read_item
+from backchat.server.realtime.response import Response
+from backchat.server.realtime.vocabulary import (
+    CHARACTER,
+    Lenient,
+    error_event,
+    new_id,
+    server_event,
+    validated,
+)
+from backchat.server.session import Services, Session
+
+# The protocol has no pause, so this is also how long a reply sounds on after it has been paused.
+LEAD_SECONDS = 0.1
+MOST_ASIDES = 8
+LARGEST_WITHOUT_AUDIO = 2**20
+_PER_RESPONSE = ("instructions", "output_modalities", "audio", "tools", "tool_choice", "max_output_tokens")
+
+
+class _Order(Lenient):
+    conversation: Literal["auto", "none"] | None = None
+    input: Annotated[list[dict[str, Any]], Field(max_length=MOST_ITEMS)] | None = None
+    metadata: Annotated[dict[Label, Any], Field(max_length=16)] | None = None
+
+
+class _Cut(Lenient):
+    item_id: Label
+    audio_end_ms: Annotated[float, Field(ge=0, le=1e9)]
+
+
+class RealtimeSession(Session):
+    def __init__(self, services: Services, model: str | None) -> None:
+        super().__init__("realtime", services)
+        self.line.can_pause = False
+        self._id = new_id("sess")
+        self._config = Config(
+            instructions=self.settings.agent.instructions, model=(model or "gpt-realtime")[:256]
+        )
+        self._items = Items(self.runner, self._send)
+        self._responses: list[Response] = []
+        self._buffer = InputBuffer(self, self._items, self._send, self._is_speaking)
+        self._handlers: dict[str, Callable[[wire.Json], Awaitable[None] | None]] = {
+            "session.update": self._update,
+            "input_audio_buffer.append": lambda event: self._buffer.append(decode_audio(event.get("audio"))),
+            "input_audio_buffer.commit": lambda _: self._buffer.commit(),
+            "input_audio_buffer.clear": lambda _: self._buffer.clear(),
+            "conversation.item.create": self._create_item,
+            "conversation.item.retrieve": lambda event: self._items.retrieve(event.get("item_id")),
+            "conversation.item.delete": lambda event: self._items.delete(event.get("item_id")),
+            "conversation.item.truncate": self._truncate,
+            "response.create": self._create_response,
+            "response.cancel": self._cancel,
+        }
+
+    def start(self) -> None:
+        self.open_character(inbox.CharacterOpened(CHARACTER, self._config.persona(self.engines.voices)))
+        self._buffer.open()
+        self._describe("session.created")
+
+    async def handle(self, message: str | bytes) -> None:
+        event: wire.Json = {}
+        try:
+            if len(message) > LARGEST_WITHOUT_AUDIO and sum(map(_text(message).count, "{[,")) > 10_000:
+                raise Refusal(
+                    "limit", f"only audio may make an event larger than {LARGEST_WITHOUT_AUDIO} bytes"
+                )
+            event = wire.read(message)
+            kind = str(event.get("type"))[:80]
+            if kind not in self._handlers:
+                raise Refusal("invalid_event", f"{kind!r} is no event here.{suggest(kind, self._handlers)}")
+            if work := self._handlers[kind](event):
+                await work
+        except Refusal as refusal:
+            self.metrics.errors.labels(refusal.code).inc()
+            self.outbox.add(error_event(refusal, event.get("event_id")))
+
+    def lead(self) -> float:
+        """Only a reply that may have to pause for a murmur is paced. Any other goes out as it is made."""
+        return LEAD_SECONDS if self._buffer.may_interrupt else math.inf
+
+    def translate_signal(self, signal: signals.Signal) -> None:
+        if isinstance(signal, signals.ReplyBegun):
+            response = self._response_for(signal.reply, signal.id)
+            if track := self.line.tracks.get(signal.reply):
+                track.reformat(response.config.audio.output.format.format)
+            response.begin(signal.reply, signal.entry)
+            self._buffer.expect_speech(False)
+        else:
+            self._buffer.learn(signal)
+
+    def translate(self, event: events.Event) -> None:
+        if isinstance(event, events.Notice):
+            logging.getLogger("backchat").warning(event.message)
+        elif isinstance(event, events.Error) and event.reply is None:
+            self._buffer.fail(event.message)
+        elif (reply := getattr(event, "reply", None)) is not None:
+            response = self._response_for(reply, event.id)
+            if isinstance(event, events.ReplyStarted) and response.reply is None:
+                response.begin(reply, "")  # Moshi began it by itself
+            response.learn(event)
+            if isinstance(event, events.ReplyDone):
+                self._retire(response)
+
+    def send_audio(self, reply: int, data: bytes) -> None:
+        self._response_for(reply, None).add_audio(data)
+
+    def send_lips(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None:
+        """Some clients take an event of an unknown type for an error."""
+
+    def _send(self, kind: str, /, **fields: Any) -> None:
+        self.outbox.add(server_event(kind, **fields))
+
+    def _describe(self, kind: str) -> None:
+        self._send(kind, session={"id": self._id, "object": "realtime.session"} | self._config.shown())
+
+    def _update(self, event: wire.Json) -> None:
+        self._config = self._config.updated(_object(event, "session"), "session")
+        self.line.format = self._config.audio.output.format.format
+        self._buffer.configure(self._config.audio.input)
+        self.runner.post(inbox.CharacterChanged(CHARACTER, self._config.persona(self.engines.voices)))
+        self._describe("session.updated")
+
+    async def _create_item(self, event: wire.Json) -> None:
+        self.require_llm("an item")
+        self._items.create(
+            await read_item(event.get("item"), self._transcribe), event.get("previous_item_id")
+        )
+
+    def _truncate(self, event: wire.Json) -> None:
+        cut = validated(_Cut, event, "conversation.item.truncate")
+        self._items.truncate(cut.item_id, round(cut.audio_end_ms))
+
+    async def _create_response(self, event: wire.Json) -> None:
+        self.require_llm("a request for a response")
+        given = {} if event.get("response") is None else _object(event, "response")
+        order = validated(_Order, given, "response")
+        changes = {name: given[name] for name in _PER_RESPONSE if given.get(name) is not None}
+        config = self._config.updated(changes, "response")
+        chosen = None if order.input is None else [await self._input_item(value) for value in order.input]
+        joins = order.conversation != "none"
+        if joins and any(self._is_being_written(other) for other in self._responses if other.joins):
+            raise Refusal(
+                "conversation_already_has_active_response",
+                "the conversation already has an active response: wait for its response.done",
+            )
+        persona = config.persona(self.engines.voices)
+        character = CHARACTER
+        if chosen is not None or not joins:
+            if sum(other.character != CHARACTER for other in self._responses) >= MOST_ASIDES:
+                raise Refusal("limit", f"{MOST_ASIDES} responses may run outside the conversation at once")
+            history = self.characters[CHARACTER].history.entries
+            memory = Memory(entries=tuple(history) if chosen is None else self._items.entries_of(chosen))
+            character = new_id("aside")
+            self.open_character(inbox.CharacterOpened(character, persona, memory), may_be_live=False)
+        response = Response(config, self._send, self._items if joins else None, order.metadata, character)
+        self._responses.append(response)
+        self.runner.post(inbox.ReplyAsked(character, persona=persona if changes else None, id=response.id))
+
+    def _cancel(self, event: wire.Json) -> None:
+        wanted = event.get("response_id")
+        running = [other for other in self._responses if other.id == wanted or (not wanted and other.joins)]
+        if not running:
+            raise Refusal("response_cancel_not_active", "Cancellation failed: no active response found")
+        for response in self._responses:
+            if response.character == running[0].character:
+                response.cancelled_by = "client_cancelled"
+        self.runner.post(inbox.Stopped(running[0].character))
+
+    async def _input_item(self, value: wire.Json) -> Item:
+        if value.get("type") == "item_reference":
+            return self._items.find(value.get("id"), "reference")
+        return await read_item(value, self._transcribe)
+
+    async def _transcribe(self, data: bytes) -> str:
+        form, longest = self._config.audio.input.format.format, self.settings.turn.max_length
+        if len(data) > longest * form.bytes_per_second:
+            raise Refusal("limit", f"an item's audio may last {longest:g} s (turn.max_length)")
+        if self.engines.ears is None:
+            return ""
+        try:
+            samples = Audio(pcm.decode(data, form.encoding), form.rate).resampled(LISTENING_RATE).samples
+            return await self.engines.ears.recogniser.transcribe(
+                samples, self.settings.asr.hints, Deadline.now()
+            )
+        except BackchatError as error:
+            raise Refusal("invalid_value", f"item: audio: {error}") from None
+
+    def _response_for(self, reply: int, asked_as: events.RequestId) -> Response:
+        for response in self._responses:
+            if response.reply == reply or response.id == asked_as:
+                break
+        else:
+            response = Response(self._config, self._send, self._items)
+            self._responses.append(response)
+        return response
+
+    def _is_being_written(self, response: Response) -> bool:
+        """One that is only playing out would be over at OpenAI, so the next may wait behind it."""
+        reply = self.runner.core.ledger.replies.get(response.reply or 0)
+        return reply is None or reply.ended is None
+
+    def _is_speaking(self) -> bool:
+        return any(response.joins and response.config.spoken for response in self._responses)
+
+    def _retire(self, response: Response) -> None:
+        self._responses.remove(response)
+        if response.character == CHARACTER:
+            self._buffer.expect_speech(True)
+        else:
+            asyncio.get_running_loop().call_soon(self.close_character, response.character)
+
+
+def _object(event: wire.Json, field: str) -> wire.Json:
+    if not isinstance(value := event.get(field), dict):
+        raise Refusal("invalid_value", f"{event['type']}: {field} should be an object")
+    return value
+
+
+def _text(message: str | bytes) -> str:
+    return message if isinstance(message, str) else message.decode(errors="replace")
