@@ -1,5 +1,6 @@
 """Gemma's architectures and real chat templates, on tiny random weights."""
 
+import re
 from contextlib import closing
 
 import numpy as np
@@ -9,6 +10,8 @@ from backchat.config.settings import LlmSettings
 from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.native import Model
 from backchat.engines.llama.template import ChatTemplate
+from backchat.engines.llama.wording import as_text
+from backchat.pipeline.actions import Action, Call
 from backchat.pipeline.gate import Deadline, Gate
 from backchat.pipeline.interfaces import Message
 from tests import public_files
@@ -62,15 +65,49 @@ def test_what_is_prepared_is_how_the_next_prompt_begins(path, known):
         assert spelled(llm.model, prompt[len(opening) :]).startswith("Next.")
 
 
-async def test_a_rollback_past_the_sliding_window_loses_no_context(path):
-    async def logits_after(llm, prompt):
-        seen = []
-        await anext(
-            llm.scheduler.generate(prompt, lambda c, row: seen.append(c.logits(row).copy()), 1, Deadline(0)),
-            None,
-        )
-        return seen[0]
+@pytest.mark.parametrize("length", range(3, 7))
+def test_calls_with_and_without_results_keep_the_roles_alternating(path, length):
+    history = [
+        Message("system", "Be brief."),
+        Message("user", "Ring {twice}."),
+        Message("assistant", "", (Call("ring", "{}", "It {rang}."), Call("ring", '{"n": 2}'))),
+        Message("assistant", "Again.", (Call("ring", "{}"),)),
+        Message("assistant", "Done."),
+        Message("user", "Thanks."),
+    ]
+    with load(path) as llm:
+        turns = as_text(history[:length], [Action("ring", "Ring the bell.", {})], inviting_calls=True)
+        prompt = spelled(llm.model, llm.template.prompt(turns))
+    roles = re.findall(r"(?:<start_of_turn>|<\|turn>)(user|model)", prompt)
+    assert roles == ["user", "model"] * (2 if length == 3 else 3)
+    assert "- ring(): Ring the bell." in prompt and "Ring (twice)." in prompt
+    assert prompt.index('{"name": "ring", "arguments": {"n": 2}}') < prompt.index(
+        "{Result of ring: It (rang).}"
+    )
 
+
+async def logits_after(llm, prompt):
+    seen = []
+    await anext(
+        llm.scheduler.generate(prompt, lambda c, row: seen.append(c.logits(row).copy()), 1, Deadline(0)), None
+    )
+    return seen[0]
+
+
+@pytest.mark.parametrize("lengths", [(201, 80), (80,), (190,), (192,), (193,), (201, 191)])
+async def test_a_prompt_that_was_set_aside_loses_no_context_however_far_it_is_rolled_back(path, lengths):
+    tokens = np.random.default_rng(0).integers(10, 260, 201).tolist()
+    with load(path) as fresh, load(path) as used:
+        await logits_after(used, tokens[:200])
+        await logits_after(used, [9] * 30)
+        for length in lengths:
+            prompt = [*tokens[:length], 42]
+            assert await logits_after(used, prompt) == pytest.approx(
+                await logits_after(fresh, prompt), abs=0.01
+            )
+
+
+async def test_a_rollback_past_the_sliding_window_loses_no_context(path):
     tokens = np.random.default_rng(0).integers(10, 260, 1500).tolist()
     shared = 5 * SLIDING_WINDOW
     with load(path) as fresh, load(path) as used:

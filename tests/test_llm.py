@@ -1,8 +1,11 @@
 """The llama.cpp engine, on SmolLM2's real weights."""
 
 import asyncio
+import threading
 from contextlib import aclosing, closing
+from unittest import mock
 
+import numpy as np
 import pytest
 
 from backchat import BackchatError, InputError
@@ -12,10 +15,12 @@ from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.native import Context
 from backchat.engines.llama.sampling import TextSampler
 from backchat.engines.llama.scheduler import MOST_UNREAD
+from backchat.engines.llama.slots import FEW
 from backchat.errors import PromptTooLong
-from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.interfaces import Message
+from backchat.pipeline.gate import Deadline, Gate, Rank
+from backchat.pipeline.interfaces import Message, Options, Usage
 from tests.conftest import SMOL
+from tests.tiny_gguf import write_gemma
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
@@ -174,3 +179,97 @@ def test_a_damaged_file_is_named(load, smol_gguf, tmp_path, length):
         damaged.write_bytes(whole.read(length))
     with pytest.raises(InputError, match=r"cannot load .*damaged\.gguf"):
         load(damaged)
+
+
+async def test_usage_comes_before_each_piece_and_last(load):
+    with load(**GREEDY) as llm:
+        cut = [item async for item in await llm.generate(SKY, Deadline.now(), Options(max_tokens=3))]
+        *_, whole = [item async for item in await llm.generate([Message("user", "Say hi.")], Deadline.now())]
+    assert [type(item) for item in cut] == [Usage, str] * 3 + [Usage]
+    assert [(usage.generated_tokens, usage.ran_out) for usage in cut[::2]] == [(1, False), (2, False), (3, False), (3, True)]  # fmt: skip
+    assert cut[-1].prompt_tokens == len(SKY_PROMPT)
+    assert cut[-1].prefill_seconds > 0 < cut[-1].generation_seconds
+    assert whole.generated_tokens > 0 and not whole.ran_out
+
+
+@pytest.fixture(scope="module")
+def tiny_gemma(tmp_path_factory):
+    """For what does not depend on the weights, where SmolLM2 would only be slower."""
+    return write_gemma(tmp_path_factory.mktemp("scheduling") / "gemma3.gguf", "gemma3")
+
+
+def character(name):
+    return [Message("system", f"{name} lives here. " * 8)]
+
+
+async def cost_of_a_line(llm, history):
+    before = llm.scheduler.tokens_decoded
+    await answer(llm, [*history, Message("user", "Hi.")])
+    return llm.scheduler.tokens_decoded - before
+
+
+def endless(seen):
+    """A sampler that notes the logits that it is shown."""
+    return lambda context, row: seen.append(context.logits(row).copy()) or 20 + len(seen)
+
+
+@pytest.mark.parametrize(("slots", "cache_mb"), [(1, 64), (1, 0), (2, 64)])
+async def test_a_background_stream_stands_aside_and_goes_on_unharmed(load, tiny_gemma, slots, cache_mb):
+    long, alone, crowded, order = list(range(10, 210)) * 3, [], [], []
+    loop, begun, queued = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    def background(context, row):
+        if len(crowded) == 3:
+            loop.call_soon_threadsafe(begun.set)
+            queued.wait(10)
+        order.append("background")
+        return endless(crowded)(context, row)
+
+    async def drain(prompt, sampler, deadline):
+        return [token async for token in llm.scheduler.generate(prompt, sampler, 10, deadline)]
+
+    with load(tiny_gemma, slots=slots, cache_mb=cache_mb) as llm:
+        await drain(long, endless(alone), Deadline(0))
+        behind = asyncio.create_task(drain(long, background, Deadline(0, Rank.BACKGROUND)))
+        await begun.wait()
+        before = llm.scheduler.tokens_decoded
+        ahead = asyncio.create_task(
+            drain([9] * 40, lambda *_: order.append("foreground") or 20, Deadline(9e9))
+        )
+        await asyncio.sleep(0)
+        queued.set()
+        await asyncio.gather(ahead, behind)
+        read_again = llm.scheduler.tokens_decoded - before > len(long)
+    assert order == ["background"] * 4 + ["foreground"] * 10 + ["background"] * 6
+    assert np.array(crowded) == pytest.approx(np.array(alone), abs=0.01)
+    assert read_again == (cache_mb == 0)
+
+
+async def test_more_characters_than_slots_each_pay_only_for_their_line(load, tiny_gemma):
+    crowd = [character(name) for name in ("Ann", "Bob", "Cid", "Dee", "Eve")]
+    with load(tiny_gemma, max_tokens=1) as llm:
+        await asyncio.gather(*map(llm.prepare, crowd))
+        line = len(llm.template.prompt([*crowd[0], Message("user", "Hi.")])) - len(
+            llm.template.opening(crowd[0])
+        )
+        for history in crowd * 2:
+            assert await cost_of_a_line(llm, history) <= line + FEW
+
+
+@pytest.mark.parametrize(("slots", "cache_mb"), [(1, 1), (2, 1), (2, 0)])
+async def test_a_crowd_being_prepared_is_cheap_bounded_and_spares_a_conversation(
+    load, tiny_gemma, slots, cache_mb
+):
+    with load(tiny_gemma, max_tokens=1, slots=slots, cache_mb=cache_mb) as llm:
+        cold = await cost_of_a_line(llm, character("Mara"))
+        with mock.patch.object(llm.scheduler, "_ready", return_value=[]):
+            crowd = asyncio.gather(*(llm.prepare(character(n)) for n in range(200)))
+            while len(llm.scheduler._streams) < 200:
+                await asyncio.sleep(0.01)
+        assert await cost_of_a_line(llm, character("Mara")) < cold
+        await crowd
+        assert llm.scheduler.tokens_decoded < 200 * cold / 4
+        assert llm.scheduler.slots.saved_bytes <= cache_mb * 10**6
+        assert await cost_of_a_line(llm, character("Mara")) <= FEW
+        if cache_mb:
+            assert await cost_of_a_line(llm, character(199)) < cold / 2

@@ -1,10 +1,13 @@
 """A chat model on llama.cpp."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+
+from cachetools import LRUCache, cached
 
 from backchat.config.settings import LlmSettings
 from backchat.engines.llama.intent import IntentPrompt, Question
@@ -42,6 +45,9 @@ class LlamaChat:
             )
             undo.pop_all()
         self._tokenizer = Worker("tokenizer", Gate())
+        # Through the gate, so that a crowd of characters being opened takes no core from a reply.
+        self._preparer = Worker("preparer", gate)
+        self._intent = cached(LRUCache(32), key=_identity, lock=threading.Lock())(self._make_intent)
         self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
 
     def __str__(self) -> str:
@@ -68,24 +74,30 @@ class LlamaChat:
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         idle = Deadline.now(Rank.IDLE)
-        opening = await self._tokenizer.run(
+        opening = await self._preparer.run(
             lambda: self.template.opening(self._worded(messages, options)), idle
         )
         check_room(len(opening), self._settings, preparing=True)
-        prompts = [opening]
+        intent: list[int] = []
         if options.actions and self.model.parameters < ASKED_BELOW:
-            prompts.insert(
-                0, (await self._tokenizer.run(partial(self._intent, options.actions), idle)).opening
-            )
-        await asyncio.gather(*(self.scheduler.prefill(prompt) for prompt in prompts if prompt))
+            intent = (await self._preparer.run(partial(self._intent, options.actions), idle)).opening
+        prompts = [(intent, len(intent)), (opening, None)]
+        await asyncio.gather(
+            *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
+        )
 
     def close(self) -> None:
         self._tokenizer.close()
+        self._preparer.close()
         self.scheduler.close()
         self.model.close()
 
     def _worded(self, messages: Sequence[Message], options: Options) -> list[Message]:
         return as_text(messages, options.actions, inviting_calls=self._writes_calls)
 
-    def _intent(self, actions: Sequence[Action]) -> IntentPrompt:
+    def _make_intent(self, actions: Sequence[Action]) -> IntentPrompt:
         return IntentPrompt(self.model, actions, self._settings.context - self._settings.max_tokens)
+
+
+def _identity(actions: Sequence[Action]) -> tuple[object, ...]:
+    return tuple((action.name, action.description, action.schema) for action in actions)

@@ -5,11 +5,13 @@ better at going on with a list of labelled lines, which is made here from the de
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from backchat.engines.llama.native import Model
+from backchat.engines.llama.sampling import Leaning
 from backchat.engines.llama.template import plain_tokens
 from backchat.engines.llama.wording import grammar_of, listing, without_braces
 from backchat.pipeline.actions import Action
@@ -17,8 +19,13 @@ from backchat.pipeline.actions.parts import constants, resolve
 
 LONGEST_LINE = 96
 """In tokens. Of a longer line, the end is read."""
-CHAT_HANDICAP = 2.0
+CHAT_HANDICAP = 1.0
 """In logits. Chat is the commonest label in the list, and a small model goes too much by that."""
+NAMED_BONUS = 3.0
+"""In logits, for an action if the line has a word of its name."""
+
+_WORD = re.compile(r"[A-Za-z][a-z]{2,}")
+_LIGHT_WORDS = {"and", "for", "get", "give", "make", "set", "take", "the", "with"}
 
 
 class IntentPrompt:
@@ -28,7 +35,7 @@ class IntentPrompt:
         self._chat = "chat"
         while any(action.name == self._chat for action in actions):
             self._chat += "_"
-        self.handicap = plain_tokens(model, f" {self._chat}")[0], CHAT_HANDICAP
+        self._names = [action.name for action in actions]
         bos = [model.bos] * model.adds_bos
         openings = (bos + plain_tokens(model, self._examples(actions, each)) for each in (3, 1, 0))
         self.opening = next((tokens for tokens in openings if len(tokens) + LONGEST_LINE <= room), [])
@@ -36,6 +43,13 @@ class IntentPrompt:
     def asking(self, line: str) -> list[int]:
         words = " ".join(without_braces(line).split())
         return self.opening + plain_tokens(self._model, f" {words}\nIntent:")[-LONGEST_LINE:]
+
+    def leaning(self, line: str) -> Leaning:
+        said = {word.lower() for word in _WORD.findall(line)} - _LIGHT_WORDS
+        named = [name for name in self._names if said & {word.lower() for word in _WORD.findall(name)}]
+        bonuses = {self._chat: -CHAT_HANDICAP} | dict.fromkeys(named, NAMED_BONUS)
+        first = {plain_tokens(self._model, f" {label}")[0]: bonus for label, bonus in bonuses.items()}
+        return Leaning(first, line.encode(errors="replace"))
 
     def grammar(self, actions: Sequence[Action], *, required: bool) -> str:
         return grammar_of(actions, " %s ", "%s" if required else f'%s | " {self._chat}\\n"')
@@ -63,14 +77,15 @@ def _requests(action: Action) -> list[tuple[str, str]]:
     """Three ways to ask for the action, each with its call."""
     verb = action.name.replace("_", " ").replace("-", " ")
     document = action.schema.document
-    first, second = (
+    task = " ".join(action.description.split()).rstrip(".") or verb
+    first, second, third = (
         {key: _example(key, part, document, n) for key, part in document.get("properties", {}).items()}
-        for n in range(2)
+        for n in range(3)
     )
     lines = [
-        (f"{verb} {_said(first)}".strip().capitalize() + ", please.", first),
+        (f"{verb} {_said(first)}".strip() + ", please.", first),
         (f"I want {_said(second) or f'to {verb}'}.", second),
-        (" ".join(action.description.split()) or verb, first),
+        (f"Can you {task[:1].lower()}{task[1:]}? {_said(third)}".strip(), third),
     ]
     return [(line, f"{action.name} {json.dumps(arguments, ensure_ascii=False)}") for line, arguments in lines]
 

@@ -177,6 +177,8 @@ class Context:
         self.handle = handle
         self.length = length
         self.batch: int = llama_cpp.llama_n_batch(handle)
+        self.window: int = llama_cpp.llama_model_n_swa(model.handle)
+        """The tokens that sliding-window layers look back on, and all that `save` keeps of them. Or 0."""
         self._entries = entries
         self._vocabulary_size = model.vocabulary_size
         memory = llama_cpp.llama_get_memory(handle)
@@ -219,8 +221,10 @@ class Context:
         return np.ctypeslib.as_array(pointer, (self._vocabulary_size,))
 
     def keep_first(self, sequence: int, count: int) -> int:
-        """Roll a sequence back. Returns the tokens kept: none, for a model that cannot roll back."""
-        if llama_cpp.llama_memory_seq_rm(self._memory, sequence, count, -1):
+        """Roll a sequence back. Returns the tokens kept: none, if it cannot be rolled back so far."""
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
+        has_window = oldest <= max(0, count + 1 - self.window)
+        if has_window and llama_cpp.llama_memory_seq_rm(self._memory, sequence, count, -1):
             return count
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         return 0

@@ -9,7 +9,7 @@ from functools import partial
 from backchat.config.settings import LlmSettings
 from backchat.engines.llama.intent import Question
 from backchat.engines.llama.native import Model
-from backchat.engines.llama.sampling import GrammarSampler, SpeechSampler, TextSampler
+from backchat.engines.llama.sampling import GrammarSampler, Leaning, SpeechSampler, TextSampler
 from backchat.engines.llama.scheduler import Sampler, Scheduler, Spent
 from backchat.engines.llama.wording import call_grammar
 from backchat.errors import BackchatError
@@ -130,16 +130,15 @@ class Reply:
         if not intent.opening:
             return await self._call(actions) if required else None
         prompt = await self._helper.run(partial(intent.asking, question.line), self._deadline)
-        sampler = await self._sampler(partial(intent.grammar, actions, required=required), intent.handicap)
+        leaning = await self._helper.run(partial(intent.leaning, question.line), self._deadline)
+        sampler = await self._sampler(partial(intent.grammar, actions, required=required), leaning)
         await self._spell(prompt, sampler, reusable=len(intent.opening))
         name, _, arguments = sampler.written.decode(errors="replace").strip().partition(" ")
         return _checked(actions, name, arguments) if sampler.complete and arguments else None
 
-    async def _sampler(
-        self, grammar: Callable[[], str], handicap: tuple[int, float] | None = None
-    ) -> GrammarSampler:
+    async def _sampler(self, grammar: Callable[[], str], leaning: Leaning | None = None) -> GrammarSampler:
         return await self._helper.run(
-            lambda: GrammarSampler(self._model, grammar(), self._left, handicap), self._deadline
+            lambda: GrammarSampler(self._model, grammar(), self._left, leaning), self._deadline
         )
 
     async def _spell(

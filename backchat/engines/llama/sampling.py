@@ -1,9 +1,11 @@
 """Choosing the next token: freely, for speech beside actions, or within a grammar."""
 
+import codecs
 import ctypes
 import re
 import secrets
 import weakref
+from dataclasses import dataclass, field
 
 import llama_cpp
 import numpy as np
@@ -16,10 +18,13 @@ from backchat.errors import BackchatError
 PENALTY_WINDOW = 64
 LIKELIEST = 64
 """The tokens put to the grammar first. The whole vocabulary takes as long as several model steps."""
+QUOTING_BONUS = 4.0
+"""In logits, for a token that makes a string go on as the line that asked for the call does."""
 
 _CALL_SYNTAX = re.compile(rb"[{}]|```|tool_call")
 _THOUGHT = re.compile(rb"(?s)<think>.*?(?:</think>|\Z)|<\|channel>.*?(?:<channel\|>|\Z)")
 _WORD = re.compile(rb"[\w\x80-\xff]")
+_SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
@@ -45,8 +50,11 @@ class TextSampler:
             llama_cpp.llama_sampler_chain_add(self._chain, step)
 
     def __call__(self, context: Context, row: int) -> int | None:
-        token = llama_cpp.llama_sampler_sample(self._chain, context.handle, row)
+        token = self.pick(context, row)
         return None if self._model.ends_reply(token) else token
+
+    def pick(self, context: Context, row: int) -> int:
+        return int(llama_cpp.llama_sampler_sample(self._chain, context.handle, row))
 
 
 class SpeechSampler:
@@ -60,36 +68,44 @@ class SpeechSampler:
         self.met_call = False
 
     def __call__(self, context: Context, row: int) -> int | None:
-        self.met_call = False
-        held_back = False
-        while (token := self._text(context, row)) is not None:
-            piece = self._model.piece(token)
-            is_syntax = bool(_CALL_SYNTAX.search(piece))
-            if is_syntax and self._has_spoken:
-                self.met_call = True
-                return None
-            # Next to a brace, the likeliest tokens are other scraps of JSON.
-            if not is_syntax and (not held_back or _WORD.match(piece.lstrip())):
-                if not self._has_spoken:
-                    self._written += piece
-                    self._has_spoken = bool(_WORD.search(_THOUGHT.sub(b"", self._written)))
-                return token
-            held_back = True
-            context.logits(row)[token] = -np.inf
-        return None
+        token = self._text.pick(context, row)
+        self.met_call = self._is_syntax(token)
+        if self.met_call and not self._has_spoken:
+            self.met_call = False
+            # After a brace, the likeliest tokens are other scraps of JSON and the end of the reply.
+            while not self._begins_word(token):
+                context.logits(row)[token] = -np.inf
+                token = self._text.pick(context, row)
+        if self.met_call or self._model.ends_reply(token):
+            return None
+        if not self._has_spoken:
+            self._written += self._model.piece(token)
+            self._has_spoken = bool(_WORD.search(_THOUGHT.sub(b"", self._written)))
+        return token
+
+    def _is_syntax(self, token: int) -> bool:
+        return bool(_CALL_SYNTAX.search(self._model.piece(token)))
+
+    def _begins_word(self, token: int) -> bool:
+        return bool(_WORD.match(self._model.piece(token).lstrip())) and not self._is_syntax(token)
+
+
+@dataclass(frozen=True)
+class Leaning:
+    """Help for a small model: what to add to the logits of first tokens, and a line to quote from."""
+
+    first: dict[int, float] = field(default_factory=dict)
+    line: bytes = b""
 
 
 class GrammarSampler:
     """The likeliest tokens that spell a sentence of a JSON grammar, hurried along to end within `most`."""
 
-    def __init__(
-        self, model: Model, grammar: str, most: int, handicap: tuple[int, float] | None = None
-    ) -> None:
-        """`handicap` is a token, and what is taken from its logit when it would come first."""
+    def __init__(self, model: Model, grammar: str, most: int, leaning: Leaning | None = None) -> None:
         self._model = model
         self._grammar = model.grammar(grammar)
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._grammar).atexit = False
-        self._handicap = handicap
+        self._leaning = leaning or Leaning()
         self._most = self._left = most
         self._string_tokens = 0
         self._string_closers = _tokens_for(model, '"')
@@ -101,12 +117,14 @@ class GrammarSampler:
         if self.complete:
             return None
         logits = context.logits(row)
-        if self._handicap and not self.written:
-            logits[self._handicap[0]] -= self._handicap[1]
+        if not self.written:
+            for first, bonus in self._leaning.first.items():
+                logits[first] += bonus
         token = self._first_allowed(self._hurrying())
         if token is None:
             likeliest = np.argpartition(-logits, LIKELIEST)[:LIKELIEST]
-            token = self._first_allowed(likeliest[np.argsort(-logits[likeliest])])
+            scores = logits[likeliest] + [QUOTING_BONUS * self._quotes(int(token)) for token in likeliest]
+            token = self._first_allowed(likeliest[np.argsort(-scores)])
         if token is None:
             token = self._first_allowed(np.argsort(-logits))
         if token is None:
@@ -119,6 +137,14 @@ class GrammarSampler:
         self.complete = len(self._allowed(np.array([self._model.eos]))) > 0
         return token
 
+    def _quotes(self, token: int) -> bool:
+        """Whether the string would then be the start of a word of the line, or its end would be a word's."""
+        if not self._string_tokens or not self._leaning.line:
+            return False
+        string, closed, _ = (self.written.rpartition(b'"')[2] + self._model.piece(token)).partition(b'"')
+        pattern = rb"\b" + re.escape(string) + (rb"\b" if closed else b"")
+        return len(string) > 1 and re.search(pattern, self._leaning.line, re.IGNORECASE) is not None
+
     def _hurrying(self) -> NDArray[np.intp]:
         """A string may take half of the tokens that were left for it, and what is optional half of all."""
         if self._string_tokens:
@@ -127,7 +153,16 @@ class GrammarSampler:
 
     def _first_allowed(self, tokens: NDArray[np.intp]) -> int | None:
         allowed = map(int, self._allowed(tokens))
-        return next((token for token in allowed if not self._model.is_markup(token)), None)
+        return next(filter(self._is_text, allowed), None)
+
+    def _is_text(self, token: int) -> bool:
+        """The grammar lets through bytes that are not UTF-8, and would count them wrongly."""
+        written = self.written + self._model.piece(token)
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(written)
+        except UnicodeDecodeError:
+            return False
+        return not _SURROGATE.search(written) and not self._model.is_markup(token)
 
     def _allowed(self, tokens: NDArray[np.intp]) -> NDArray[np.intp]:
         """Only these may be accepted: any other aborts the process."""

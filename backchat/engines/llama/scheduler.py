@@ -119,9 +119,9 @@ class Scheduler:
         finally:
             self._withdraw(stream)
 
-    async def prefill(self, prompt: Sequence[int]) -> None:
+    async def prefill(self, prompt: Sequence[int], reusable: int | None = None) -> None:
         """Put a prompt's beginning in the cache, when no stream needs the model."""
-        await anext(self.generate(prompt, None, 0, Deadline(math.inf, Rank.IDLE)), None)
+        await anext(self.generate(prompt, None, 0, Deadline(math.inf, Rank.IDLE), None, reusable), None)
 
     def close(self) -> None:
         with self._changed:
@@ -209,7 +209,7 @@ class Scheduler:
 
     def _needless(self, prefill: _Stream) -> bool:
         """Whether the prompt is known already, or would be forgotten for the ones queued behind it."""
-        queued = [len(s.tokens) for s in self._streams if not s.sampler and s is not prefill]
+        queued = [len(s.tokens) for s in self._streams if not (s.sampler or s.reusable or s is prefill)]
         crowded = sum(queued[: -len(self.slots.all)]) > self.slots.room_for_tokens()
         return crowded or self.slots.knows(prefill.tokens)
 

@@ -76,11 +76,11 @@ class Slots:
         slot = self._choose(candidates, prompt, replying)
         # Logits exist only for tokens just decoded, so the last one is always read again.
         start = prompt[:-1]
-        saved = max(self._saved(), key=lambda saved: common_length(saved.tokens, start), default=None)
+        saved = max(self._saved(), key=lambda saved: self._usable(saved, start), default=None)
         if _lost(slot, prompt) > FEW:
             self._set_aside(slot)
             slot.replied = False
-        if saved and common_length(saved.tokens, start) > common_length(slot.tokens, start) + FEW:
+        if saved and self._usable(saved, start) > common_length(slot.tokens, start) + FEW:
             self._bring_back(saved, slot, prompt)
         self.cut(slot, common_length(slot.tokens, start))
         slot.replied |= replying
@@ -113,7 +113,18 @@ class Slots:
     def _shelf(self, replied: bool) -> LRUCache[_Saved, int]:
         return self._conversations if replied else self._prepared
 
+    def _outgrew_window(self, held: Slot | _Saved) -> bool:
+        """The saved state of such a prompt can be gone on from, but not rolled back."""
+        return 0 < self._context.window < len(held.tokens)
+
+    def _usable(self, saved: _Saved, prompt: Sequence[int]) -> int:
+        shared = common_length(saved.tokens, prompt)
+        return 0 if self._outgrew_window(saved) and shared < len(saved.tokens) - 1 else shared
+
     def _set_aside(self, slot: Slot) -> None:
+        if self._memory and self._outgrew_window(slot):
+            # A prompt's last tokens, which open the reply, may be written otherwise once it is history.
+            self.cut(slot, min(len(slot.tokens), slot.needed - FEW // 2))
         size = self._context.state_size(slot.sequence)
         if size > self._memory:
             return

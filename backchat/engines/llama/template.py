@@ -31,6 +31,8 @@ class ChatTemplate:
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Tokens up to where the assistant's reply begins."""
         turns = self._arrange(messages)
+        if turns and turns[-1].role == "assistant":
+            turns.append(Message("user", "..."))  # it is to go on, as after a call with no result yet
         return self._tokenize(self._render(turns), [turn.text for turn in turns])
 
     def opening(self, messages: Sequence[Message]) -> list[int]:

@@ -115,7 +115,9 @@ def _number(text: str) -> float:
 
 
 def _explain(error: ValidationError) -> str:
-    return f"at {error.json_path[:100]}, {error.message[:200]}"
+    """A message begins with the value, which may be long, and ends with what is wrong with it."""
+    message = error.message if len(error.message) < 240 else f"{error.message[:60]}...{error.message[-180:]}"
+    return f"at {error.json_path[:100]}, {message}"
 
 
 def _drop_repeats(errors: Iterable[ValidationError]) -> bool:
