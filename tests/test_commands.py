@@ -150,7 +150,10 @@ def test_ctrl_c_ends_it_quietly_and_keeps_the_output_whole(environment, question
 
 
 @pytest.mark.parametrize(
-    "example", sorted((Path(__file__).parents[1] / "examples").glob("*.py")), ids=lambda p: p.stem
+    "example",
+    # The client needs a server, and has tests of its own.
+    sorted(p for p in (Path(__file__).parents[1] / "examples").glob("*.py") if p.stem != "npc_client"),
+    ids=lambda p: p.stem,
 )
 def test_the_examples_run(example, environment, question, tmp_path):
     command = [sys.executable, example, question, "reply.wav"]
