@@ -5,10 +5,15 @@ import functools
 import selectors
 
 
-class _JumpingSelector(selectors.SelectSelector):
+class _JumpingSelector(selectors.DefaultSelector):
+    """Loopback sockets work as usual, and take no time."""
+
     now = 0.0
 
     def select(self, timeout=None):
+        # A long jump could pass a timeout, so the kernel and other threads get a moment first.
+        if ready := super().select(2 if timeout is None else 0.005 if timeout > 0.9 else 0):
+            return ready
         if timeout is None or self.now > 3600:
             raise TimeoutError("the test is stuck: nothing that it waits for will happen")
         self.now += timeout
