@@ -99,6 +99,8 @@ def doubling(depth):
         ([Action("act", "x" * 40_000, {})], "too large"),
         ([action(having(**{f"p{n}": {} for n in range(1100)}))], "too large"),
         ([action(doubling(25))], "too large"),
+        ([action(having(x={"enum": list(range(4000)), "anyOf": [{}] * 9}))], "spelled out"),
+        ([action(having(x={"enum": list(range(1000)), "anyOf": [{}] * 9}), name) for name in "ab"], "together"),
         ([action(nested(12))], "more than 24 levels"),
         ([action(having(x={"$ref": "other.json#/x"}))], "part of the same schema"),
         ([action({"$defs": {"unused": {"$ref": "urn:elsewhere"}}})], "part of the same schema"),

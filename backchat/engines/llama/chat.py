@@ -47,6 +47,7 @@ class LlamaChat:
         self._tokenizer = Worker("tokenizer", Gate())
         # Through the gate, so that a crowd of characters being opened takes no core from a reply.
         self._preparer = Worker("preparer", gate)
+        self._reading: list[asyncio.Event] = []
         self._intent = cached(LRUCache(32), key=_identity, lock=threading.Lock())(self._make_intent)
         self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
 
@@ -73,14 +74,17 @@ class LlamaChat:
         return reply.with_usage(reply.talk_and_act(actions, question, own_calls=self._writes_calls))
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
-        idle = Deadline.now(Rank.IDLE)
-        opening = await self._preparer.run(
-            lambda: self.template.opening(self._worded(messages, options)), idle
-        )
-        check_room(len(opening), self._settings, preparing=True)
-        intent: list[int] = []
-        if options.actions and self.model.parameters < ASKED_BELOW:
-            intent = (await self._preparer.run(partial(self._intent, options.actions), idle)).opening
+        read = asyncio.Event()
+        self._reading.append(read)
+        try:
+            work = partial(self._openings, messages, options)
+            intent, opening = await self._preparer.run(work, Deadline.now(Rank.IDLE))
+        finally:
+            self._reading.remove(read)
+            read.set()
+        # With a crowd queued all at once, the scheduler skips those that it could not keep anyway.
+        if self._reading:
+            await self._reading[-1].wait()
         prompts = [(intent, len(intent)), (opening, None)]
         await asyncio.gather(
             *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
@@ -91,6 +95,13 @@ class LlamaChat:
         self._preparer.close()
         self.scheduler.close()
         self.model.close()
+
+    def _openings(self, messages: Sequence[Message], options: Options) -> tuple[list[int], list[int]]:
+        """Of the intent prompt, if there will be one, and of the conversation."""
+        opening = self.template.opening(self._worded(messages, options))
+        check_room(len(opening), self._settings, preparing=True)
+        asked = options.actions and self.model.parameters < ASKED_BELOW
+        return self._intent(options.actions).opening if asked else [], opening
 
     def _worded(self, messages: Sequence[Message], options: Options) -> list[Message]:
         return as_text(messages, options.actions, inviting_calls=self._writes_calls)

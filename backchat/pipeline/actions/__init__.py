@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from backchat.errors import InputError
-from backchat.pipeline.actions.grammar import MOST_VALUES
+from backchat.pipeline.actions.grammar import MOST_EXPANSION, MOST_VALUES
 from backchat.pipeline.actions.schema import Schema, parts_of, read_schema
 
 MOST_ACTIONS = 64
@@ -44,7 +44,7 @@ def check_actions(actions: Sequence[Action]) -> None:
     if len(actions) > MOST_ACTIONS:
         raise InputError(f"there are {len(actions)} actions, but at most {MOST_ACTIONS} are allowed")
     names = set()
-    size = parts = values = 0
+    size = parts = values = expansion = 0
     for action in actions:
         if not _NAME.fullmatch(action.name):
             raise InputError(f"an action's name is 1 to 64 letters, digits, _ or -, not {action.name[:80]!r}")
@@ -60,8 +60,12 @@ def check_actions(actions: Sequence[Action]) -> None:
                     f"and {MOST_PARTS} JSON objects and arrays"
                 )
             values += action.schema.values
-            if values > MOST_VALUES:
-                raise InputError(f"the actions are too large: together they may have {MOST_VALUES} values")
+            expansion += action.schema.expansion
+            if values > MOST_VALUES or expansion > MOST_EXPANSION:
+                raise InputError(
+                    f"the actions are too large: together they may have {MOST_VALUES} values, "
+                    f"and {MOST_EXPANSION} bytes once references, enums and patterns are spelled out"
+                )
         except InputError as error:
             raise InputError(f"action {action.name}: {error}") from None
 

@@ -27,6 +27,10 @@ from backchat.pipeline.actions.patterns import MOST_REPEATS, Unwritable, literal
 
 MOST_VALUES = 512
 """The parameters, items and choices of all schemas together, counting each use of a reference."""
+MOST_EXPANSION = 64 * 1024
+"""The bytes of all references and enums, counted at each use. It bounds the time that reading them takes."""
+DEAR = 16
+"""What a pattern's character, or one of the values that `multipleOf` allows, counts as."""
 MOST_NESTING = 32
 LONGEST_STRING = 1000
 
@@ -46,7 +50,7 @@ class Grammar:
         self._names: dict[str, str] = {}
         self._inside: list[list[str]] = []
         """For each value that is being written, the references followed to reach its schema."""
-        self.values = 0
+        self.values = self.expansion = 0
         self._prefix = hashlib.sha256(json.dumps(document).encode()).hexdigest()[:16]
         self.root = self._value(document)
         self.rules = "\n".join(f"{name} ::= {rule}" for rule, name in self._names.items())
@@ -54,6 +58,13 @@ class Grammar:
 
     def _name(self, rule: str) -> str:
         return self._names.setdefault(rule, f"{self._prefix}-{len(self._names)}")
+
+    def _expand(self, size: int) -> None:
+        self.expansion += size
+        if self.expansion > MOST_EXPANSION:
+            raise InputError(
+                "its parameters are too large once references, enums and patterns are spelled out"
+            )
 
     def _value(self, schema: Part | bool) -> str:
         if len(self._inside) > MOST_NESTING:
@@ -102,6 +113,7 @@ class Grammar:
         if sum(reference in followed for followed in self._inside) > 1:
             raise _Impossible(f"the $ref {reference[:80]!r} requires itself without end")
         self._inside[-1].append(reference)
+        self._expand(len(json.dumps(target)))
         return target
 
     def _choice(self, schema: Part, keyword: str) -> str:
@@ -125,6 +137,7 @@ class Grammar:
     def _constants(self, schema: Part) -> str:
         if extra := {"pattern", *KEYWORDS["object"], *KEYWORDS["array"]} & schema.keys():
             raise InputError(f"the keyword {min(extra)} is not supported beside enum or const")
+        self._expand(len(json.dumps(constants(schema))))
         rest = {key: value for key, value in schema.items() if key != "enum" or "const" in schema}
         values = [value for value in constants(schema) if self._fits(rest, value)]
         return self._values(values, "no value of an enum or const fits the rest of its schema")
@@ -153,6 +166,7 @@ class Grammar:
             low, high = bounds(schema, step)
             if high - low >= MOST_REPEATS:
                 raise Unwritable(f"multipleOf needs a minimum and a maximum under {MOST_REPEATS} steps apart")
+            self._expand(DEAR * max(0, high - low))
             multiples = (n * step for n in range(low, high + 1))
             values = [int(value) if value.denominator == 1 else float(value) for value in multiples]
             return self._values([value for value in values if self._fits(schema, value)], "no multiple fits")
@@ -165,6 +179,7 @@ class Grammar:
         if pattern := schema.get("pattern") or (
             schema.get("format") in _FORMATS and f"^{_FORMATS[schema['format']]}$"
         ):
+            self._expand(DEAR * len(pattern))
             inside = pattern_rule(pattern, shortest, longest, self._name)
         else:
             inside = repeated(self._name(_CHARACTER), shortest, longest, LONGEST_STRING)

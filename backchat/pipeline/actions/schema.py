@@ -70,7 +70,8 @@ class Schema:
         grammar = Grammar(
             self.document, lambda part, value: self._validator.evolve(schema=part).is_valid(value)
         )
-        self.root, self.rules, self.values = grammar.root, grammar.rules, grammar.values
+        self.root, self.rules = grammar.root, grammar.rules
+        self.values, self.expansion = grammar.values, grammar.expansion
 
     def checked(self, arguments: str, *, dropping_repeats: bool = False) -> str:
         """`arguments` as compact JSON, or a `ValueError` that says why they do not fit."""
