@@ -119,6 +119,8 @@ class Config(Lenient):
                 raise Refusal("invalid_value", f"{about}: tools: {error}") from None
         choice = config.tool_choice
         if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in config.tools):
+            if "tool_choice" not in changes:
+                return config.model_copy(update={"tool_choice": "auto"})  # its tool has just been removed
             raise Refusal("invalid_value", f"{about}: tool_choice: there is no tool {choice.name!r}")
         return config
 
@@ -163,10 +165,17 @@ def _merged(old: wire.Json, changes: wire.Json) -> wire.Json:
         elif name == "turn_detection" and isinstance(value, dict):
             before = old.get(name) or {"type": "server_vad"}
             kept = before if value.get("type") in (None, before["type"]) else {}
-            merged[name] = kept | _without_nulls(value) | {"idle_timeout_ms": value.get("idle_timeout_ms")}
-        else:
-            merged[name] = [*map(_without_nulls, value)] if isinstance(value, list) else _without_nulls(value)
+            merged[name] = {"type": before["type"]} | _without_nulls(kept | value)
+        elif isinstance(value, list):
+            merged[name] = [_without_nulls(item) for item in value if not _is_mcp(item)]
+        elif not _is_mcp(value):
+            merged[name] = _without_nulls(value)
     return merged
+
+
+def _is_mcp(value: Any) -> bool:
+    """The server calls out to nobody, so it passes over tools on other servers."""
+    return isinstance(value, dict) and value.get("type") == "mcp"
 
 
 def _without_nulls(value: Any) -> Any:

@@ -25,12 +25,20 @@ LONGEST_MURMUR = 0.8
 class InputBuffer:
     """Clients cut a reply at `speech_started`, so over a reply it is sent only for real words."""
 
-    def __init__(self, session: Session, items: Items, send: Send, is_speaking: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        items: Items,
+        send: Send,
+        is_speaking: Callable[[], bool],
+        on_interruption: Callable[[], None],
+    ) -> None:
         self._session = session
         self._runner = session.runner
         self._items = items
         self._send = send
         self._is_speaking = is_speaking
+        self._on_interruption = on_interruption
         self._microphone = SocketMicrophone(USER, session.runner.clock, MOST_AHEAD, CATCH_UP)
         self._config = AudioInput()
         self._item_id = new_id("item")
@@ -46,7 +54,7 @@ class InputBuffer:
 
     @property
     def may_interrupt(self) -> bool:
-        return self._microphone.is_streaming and bool(self._opened().turn["interruptions"])
+        return self._microphone.is_streaming and self._interrupts
 
     def configure(self, config: AudioInput) -> None:
         self._config = config
@@ -86,15 +94,15 @@ class InputBuffer:
         self._buffer_start = self._microphone.seconds
         self._send("input_audio_buffer.cleared")
 
-    def expect_speech(self, expected: bool) -> None:
-        """Start or stop the idle timeout."""
-        self._idle_since = self._microphone.seconds if expected else None
+    def expect_speech(self, after: float | None) -> None:
+        """Start the idle timeout `after` seconds from now, or stop it."""
+        self._idle_since = None if after is None else self._microphone.seconds + after
 
     def learn(self, signal: signals.SpeechBegan | signals.WordsHeard | signals.TurnClosed) -> None:
         match signal:
             case signals.SpeechBegan() if self._config.turn_detection:
                 self._held_start = signal.start
-                if not (self._is_speaking() and self._opened().turn["interruptions"]):
+                if not (self._is_speaking() and self._interrupts):
                     self._announce_start()
             case signals.WordsHeard():
                 self._announce_start()
@@ -113,7 +121,13 @@ class InputBuffer:
         turn = detection.turn(own) | {"interruptions": detection.interrupt_response and own.interruptions}
         return inbox.MicrophoneOpened(USER, USER, CHARACTER, answered=detection.create_response, turn=turn)
 
+    @property
+    def _interrupts(self) -> bool:
+        return bool(self._opened().turn["interruptions"])
+
     def _announce_start(self) -> None:
+        if self._interrupts:
+            self._on_interruption()
         start, self._held_start = self._held_start, None
         if start is not None:
             detection = self._config.turn_detection
@@ -136,8 +150,10 @@ class InputBuffer:
         self._held_start, self._started = None, False
 
     def _prompt_if_idle(self, since: float, timeout: float) -> None:
-        now = self._microphone.seconds
-        if now - since >= timeout and self._runner.core.players[USER].tracker.turn is None:
+        # Audio that has yet to be listened to may hold speech.
+        tracker = self._runner.core.players[USER].tracker
+        now = tracker.now
+        if now - since >= timeout and tracker.turn is None:
             span = {"audio_start_ms": self._milliseconds(since), "audio_end_ms": self._milliseconds(now)}
             self._send("input_audio_buffer.timeout_triggered", item_id=self._item_id, **span)
             self._commit_silence()

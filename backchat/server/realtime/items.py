@@ -9,12 +9,13 @@ from typing import Annotated, Literal
 from pydantic import Field, RootModel
 
 from backchat.agent import inbox
-from backchat.agent.history import Entry
+from backchat.agent.history import Entry, History
 from backchat.agent.runner import Runner
+from backchat.agent.script import Script
 from backchat.errors import Refusal
 from backchat.pipeline.actions import Call
 from backchat.server import wire
-from backchat.server.realtime.config import Label, Text
+from backchat.server.realtime.config import LONGEST_TEXT, Label, Text
 from backchat.server.realtime.vocabulary import CHARACTER, Lenient, Send, new_id, validated
 
 MOST_ITEMS = 1000
@@ -50,7 +51,7 @@ class _FunctionCall(_Given):
 class _FunctionOutput(_Given):
     type: Literal["function_call_output"]
     call_id: Label
-    output: Text
+    output: Text = ""
 
 
 _AnyItem = RootModel[Annotated[_Message | _FunctionCall | _FunctionOutput, Field(discriminator="type")]]
@@ -60,10 +61,12 @@ _AnyItem = RootModel[Annotated[_Message | _FunctionCall | _FunctionOutput, Field
 class Item:
     shown: wire.Json
     entry: Entry | None = None
-    """As it was when the item was made. A function's output has none, being part of its call's."""
+    """A function's output has none, being part of its call's."""
     reply: int | None = None
     """The reply whose audio it holds."""
     audio_seconds: float = 0.0
+    script: Script | None = None
+    """When each word sounds, once the reply is over."""
     cut_at: float | None = None
 
     @property
@@ -118,6 +121,8 @@ async def read_item(value: object, transcribe: Transcribe) -> Item:
             texts.append(part.text or "")
             content.append({"type": f"{side}_text", "text": texts[-1]})
     entry = Entry(_KINDS[given.role], " ".join(texts).strip(), id=entry_id)
+    if sum(map(len, texts)) > LONGEST_TEXT:
+        raise Refusal("limit", f"item: its text may have {LONGEST_TEXT} characters")
     return Item(item_of(given.id, "message", role=given.role, content=content), entry)
 
 
@@ -174,13 +179,13 @@ class Items:
         self._send("conversation.item.deleted", item_id=item_id)
 
     def truncate(self, item_id: object, milliseconds: int) -> None:
-        item, ledger = self.find(item_id, "truncate"), self._runner.core.ledger
-        if item.reply not in ledger.replies and item.reply not in ledger.finished:
-            raise Refusal("unsupported_content_type", "only a recent response's audio can be truncated")
+        item = self.find(item_id, "truncate")
+        if item.reply is None:
+            raise Refusal("unsupported_content_type", "only a response's audio can be truncated")
         # Clients reckon the point by their own clocks, and may overshoot.
         limit = item.audio_seconds if item.cut_at is None else item.cut_at
-        item.cut_at = min(milliseconds / 1000, limit)
-        self.apply_cut(item)
+        item.cut_at = min(max(0, milliseconds) / 1000, limit)
+        self._apply_cut(item)
         self._send(
             "conversation.item.truncated",
             item_id=item.id,
@@ -188,13 +193,19 @@ class Items:
             audio_end_ms=round(item.cut_at * 1000),
         )
 
-    def apply_cut(self, item: Item) -> None:
-        if item.reply is None or item.cut_at is None:
+    def settle(self, item: Item, text: str) -> None:
+        """The reply that this item holds is over, and its words were `text`."""
+        if item.reply is None:
             return
-        self._runner.post(inbox.PlaybackReported(item.reply, item.cut_at, final=True))
         if reply := self._runner.core.ledger.finished.get(item.reply):
-            content = [{"type": "output_audio", "transcript": reply.script.heard(item.cut_at)}]
-            item.shown = item.shown | {"content": content}
+            item.script = reply.script
+        else:
+            # Moshi made it up. Its entry was only just written, and its words have no timings.
+            item.entry = next((e for e in reversed(self._history.entries) if e.text == text), item.entry)
+            item.script = Script()
+            item.script.add_speech(item.audio_seconds, text, ())
+            item.script.complete = True
+        self._apply_cut(item)
 
     def entries_of(self, items: list[Item]) -> tuple[Entry, ...]:
         """A history of their own, for a response outside the conversation."""
@@ -209,8 +220,27 @@ class Items:
                 entries.append(entry)
         return tuple(entries)
 
+    @property
+    def _history(self) -> History:
+        return self._runner.core.characters[CHARACTER].history
+
     def _stored(self, item: Item) -> Entry | None:
-        return item.entry and self._runner.core.characters[CHARACTER].history.find(item.entry.id)
+        return item.entry and self._history.find(item.entry.id)
+
+    def _apply_cut(self, item: Item) -> None:
+        if item.reply is None or item.entry is None or item.cut_at is None:
+            return
+        self._runner.post(inbox.PlaybackReported(item.reply, item.cut_at, final=True))
+        if item.script is None:
+            return
+        heard = item.script.heard(item.cut_at)
+        item.shown = item.shown | {"content": [{"type": "output_audio", "transcript": heard}]}
+        item.entry = replace(item.entry, text=heard)
+        if (stored := self._stored(item)) and stored.text != heard:
+            # The core cuts only the character's own recent replies.
+            later = self._history.entries[self._history.entries.index(stored) + 1 :]
+            self._runner.post(inbox.EntryRemoved(CHARACTER, stored.id))
+            self._runner.post(inbox.EntryAdded(CHARACTER, item.entry, later[0].id if later else None))
 
     def _call_of(self, output: Item) -> Entry | None:
         calls = (item for item in self._items if item.shown["type"] == "function_call")

@@ -30,6 +30,8 @@ class Response:
         self.config = config
         self.reply: int | None = None
         self.cancelled_by = "turn_detected"
+        self.sounds_until = 0.0
+        """When a client that plays the audio as it comes will have played all of it."""
         self._send = send
         self._items = items
         self._metadata = metadata
@@ -43,9 +45,11 @@ class Response:
         self.reply, self._entry = reply, entry
         self._send("response.created", response=self._shown("in_progress", None, []) | {"usage": None})
 
-    def add_audio(self, data: bytes) -> None:
-        if self._message:
-            self._message.audio_seconds += len(data) / self.config.audio.output.format.format.bytes_per_second
+    def add_audio(self, data: bytes, now: float) -> None:
+        if self._message and self.config.spoken and data:
+            seconds = len(data) / self.config.audio.output.format.format.bytes_per_second
+            self._message.audio_seconds += seconds
+            self.sounds_until = max(now, self.sounds_until) + seconds
             self._send("response.output_audio.delta", **self._place, delta=base64.b64encode(data).decode())
 
     def learn(self, event: events.Event) -> None:
@@ -85,12 +89,12 @@ class Response:
 
     def _open_message(self) -> None:
         shown = item_of(None, "message", "in_progress", role="assistant", content=[])
-        cuttable = self.reply if self.config.spoken and self._in_history else None
+        cuttable = self.reply if self.config.spoken else None
         self._message = Item(shown, Entry("reply", id=self._entry), cuttable)
         self._add(self._message, 0)
         self._send("response.content_part.added", **self._place, part=self._part())
 
-    def _close_message(self, message: Item, whole: bool) -> None:
+    def _close_message(self, message: Item, heard: str, whole: bool) -> None:
         if self.config.spoken:
             self._send("response.output_audio.done", **self._place)
             self._send("response.output_audio_transcript.done", **self._place, transcript=self._text)
@@ -99,9 +103,9 @@ class Response:
         self._send("response.content_part.done", **self._place, part=self._part())
         status = "completed" if whole else "incomplete"
         message.shown = message.shown | {"status": status, "content": [self._part("output_")]}
-        message.entry = message.entry and replace(message.entry, text=self._text)
+        message.entry = message.entry and replace(message.entry, text=heard)
         if self._items:
-            self._items.apply_cut(message)
+            self._items.settle(message, heard)
         self._finish(message, 0)
 
     def _call(self, action: events.ReplyAction, index: int) -> Item:
@@ -144,7 +148,7 @@ class Response:
             details = {"type": "incomplete", "reason": "max_output_tokens"}
         output = [self._message] if self._message else []
         for message in output:
-            self._close_message(message, whole=details is None)
+            self._close_message(message, done.heard, whole=details is None)
         output += [self._call(action, index) for index, action in enumerate(self._calls, len(output))]
         read, written = done.prompt_tokens, done.tokens_generated
         usage = {

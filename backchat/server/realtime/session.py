@@ -13,7 +13,7 @@ from backchat.agent import inbox, signals
 from backchat.agent.history import Memory
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import LISTENING_RATE, Audio
-from backchat.errors import BackchatError, Refusal, suggest
+from backchat.errors import Refusal, describe, suggest
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.speech import Viseme, Word
 from backchat.server import wire
@@ -41,12 +41,14 @@ _PER_RESPONSE = ("instructions", "output_modalities", "audio", "tools", "tool_ch
 class _Order(Lenient):
     conversation: Literal["auto", "none"] | None = None
     input: Annotated[list[dict[str, Any]], Field(max_length=MOST_ITEMS)] | None = None
-    metadata: Annotated[dict[Label, Any], Field(max_length=16)] | None = None
+    metadata: Annotated[dict[Label, Annotated[str, Field(max_length=512)]], Field(max_length=16)] | None = (
+        None
+    )
 
 
 class _Cut(Lenient):
     item_id: Label
-    audio_end_ms: Annotated[float, Field(ge=0, le=1e9)]
+    audio_end_ms: Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
 class RealtimeSession(Session):
@@ -59,7 +61,7 @@ class RealtimeSession(Session):
         )
         self._items = Items(self.runner, self._send)
         self._responses: list[Response] = []
-        self._buffer = InputBuffer(self, self._items, self._send, self._is_speaking)
+        self._buffer = InputBuffer(self, self._items, self._send, self._is_speaking, self._stop_stand_ins)
         self._handlers: dict[str, Callable[[wire.Json], Awaitable[None] | None]] = {
             "session.update": self._update,
             "input_audio_buffer.append": lambda event: self._buffer.append(decode_audio(event.get("audio"))),
@@ -105,25 +107,33 @@ class RealtimeSession(Session):
             if track := self.line.tracks.get(signal.reply):
                 track.reformat(response.config.audio.output.format.format)
             response.begin(signal.reply, signal.entry)
-            self._buffer.expect_speech(False)
+            self._set_line_format()
+            if response.joins:
+                self._buffer.expect_speech(after=None)
         else:
             self._buffer.learn(signal)
 
     def translate(self, event: events.Event) -> None:
         if isinstance(event, events.Notice):
             logging.getLogger("backchat").warning(event.message)
-        elif isinstance(event, events.Error) and event.reply is None:
+        elif isinstance(event, events.Error) and event.code == "recognition_failed":
             self._buffer.fail(event.message)
+        elif isinstance(event, events.Error) and event.reply is None:
+            self.outbox.add(error_event(Refusal(event.code, event.message)))
+            for refused in [response for response in self._responses if response.id == event.id]:
+                self._retire(refused, played=False)
         elif (reply := getattr(event, "reply", None)) is not None:
             response = self._response_for(reply, event.id)
             if isinstance(event, events.ReplyStarted) and response.reply is None:
-                response.begin(reply, "")  # Moshi began it by itself
+                # Moshi began it by itself, and can only speak.
+                response.config = response.config.model_copy(update={"output_modalities": ["audio"]})
+                response.begin(reply, "")
             response.learn(event)
             if isinstance(event, events.ReplyDone):
-                self._retire(response)
+                self._retire(response, played=not event.interrupted)
 
     def send_audio(self, reply: int, data: bytes) -> None:
-        self._response_for(reply, None).add_audio(data)
+        self._response_for(reply, None).add_audio(data, self.runner.clock())
 
     def send_lips(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None:
         """Some clients take an event of an unknown type for an error."""
@@ -136,7 +146,7 @@ class RealtimeSession(Session):
 
     def _update(self, event: wire.Json) -> None:
         self._config = self._config.updated(_object(event, "session"), "session")
-        self.line.format = self._config.audio.output.format.format
+        self._set_line_format()
         self._buffer.configure(self._config.audio.input)
         self.runner.post(inbox.CharacterChanged(CHARACTER, self._config.persona(self.engines.voices)))
         self._describe("session.updated")
@@ -159,7 +169,9 @@ class RealtimeSession(Session):
         config = self._config.updated(changes, "response")
         chosen = None if order.input is None else [await self._input_item(value) for value in order.input]
         joins = order.conversation != "none"
-        if joins and any(self._is_being_written(other) for other in self._responses if other.joins):
+        if joins and any(
+            other.joins and not (chosen is None and self._is_playing_out(other)) for other in self._responses
+        ):
             raise Refusal(
                 "conversation_already_has_active_response",
                 "the conversation already has an active response: wait for its response.done",
@@ -175,7 +187,7 @@ class RealtimeSession(Session):
             self.open_character(inbox.CharacterOpened(character, persona, memory), may_be_live=False)
         response = Response(config, self._send, self._items if joins else None, order.metadata, character)
         self._responses.append(response)
-        self.runner.post(inbox.ReplyAsked(character, persona=persona if changes else None, id=response.id))
+        self.runner.post(inbox.ReplyAsked(character, persona=persona, id=response.id))
 
     def _cancel(self, event: wire.Json) -> None:
         wanted = event.get("response_id")
@@ -203,8 +215,8 @@ class RealtimeSession(Session):
             return await self.engines.ears.recogniser.transcribe(
                 samples, self.settings.asr.hints, Deadline.now()
             )
-        except BackchatError as error:
-            raise Refusal("invalid_value", f"item: audio: {error}") from None
+        except Exception as error:
+            raise Refusal("invalid_value", f"item: audio: {describe(error)}") from None
 
     def _response_for(self, reply: int, asked_as: events.RequestId) -> Response:
         for response in self._responses:
@@ -215,19 +227,31 @@ class RealtimeSession(Session):
             self._responses.append(response)
         return response
 
-    def _is_being_written(self, response: Response) -> bool:
-        """One that is only playing out would be over at OpenAI, so the next may wait behind it."""
+    def _is_playing_out(self, response: Response) -> bool:
+        """It would be over at OpenAI, so the character's next one may wait behind it."""
         reply = self.runner.core.ledger.replies.get(response.reply or 0)
-        return reply is None or reply.ended is None
+        return response.character == CHARACTER and reply is not None and reply.ended is not None
 
     def _is_speaking(self) -> bool:
-        return any(response.joins and response.config.spoken for response in self._responses)
+        return any(other.character == CHARACTER and other.config.spoken for other in self._responses)
 
-    def _retire(self, response: Response) -> None:
+    def _stop_stand_ins(self) -> None:
+        """The core lets speech interrupt only the character that is spoken to."""
+        for response in list(self._responses):
+            if response.joins and response.character != CHARACTER:
+                self.runner.post(inbox.Stopped(response.character))
+
+    def _set_line_format(self) -> None:
+        """A duplex model's audio has no track, and takes the line's format."""
+        configs = (r.config for r in self._responses if r.character == CHARACTER and r.reply is not None)
+        self.line.format = next(configs, self._config).audio.output.format.format
+
+    def _retire(self, response: Response, played: bool) -> None:
         self._responses.remove(response)
-        if response.character == CHARACTER:
-            self._buffer.expect_speech(True)
-        else:
+        self._set_line_format()
+        if response.joins:
+            self._buffer.expect_speech(max(0, response.sounds_until - self.runner.clock()) if played else 0)
+        if response.character != CHARACTER:
             asyncio.get_running_loop().call_soon(self.close_character, response.character)
 
 
