@@ -85,6 +85,8 @@ class LlamaChat:
         # With a crowd queued all at once, the scheduler skips those that it could not keep anyway.
         if self._reading:
             await self._reading[-1].wait()
+        else:
+            await asyncio.sleep(0)  # those that waited for this one came earlier
         prompts = [(intent, len(intent)), (opening, None)]
         await asyncio.gather(
             *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
