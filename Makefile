@@ -19,7 +19,7 @@ ifndef FLAG_$(BACKEND)
 $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
-.PHONY: talk demo test lint schema bench-delay bench-orpheus bench-gpu portaudio test-packages
+.PHONY: talk demo test test-clients lint schema bench bench-delay bench-orpheus bench-gpu portaudio test-packages
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
@@ -29,6 +29,9 @@ demo: .venv/installed
 
 test: test-packages .venv/installed-torch
 	$(BIN)/pytest $(ARGS)
+
+test-clients: .venv/installed-dev .venvs/agents/installed .venvs/pipecat/installed
+	$(BIN)/pytest tests/clients/frameworks.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +43,10 @@ lint: .venv/installed-dev
 
 schema: .venv/installed
 	$(BIN)/python -m backchat.server.npc.schema > docs/npc.schema.json
+
+bench: .venv/installed-dev .venvs/pipecat/installed
+	@scripts/system-packages pocketsphinx-testdata
+	$(BIN)/python -m benchmarks.versus $(ARGS)
 
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)
@@ -58,6 +65,14 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv
 	@command -v c++ >/dev/null || scripts/system-packages build-essential
 	@$(PYTHON) -m venv .venv
+
+# Other people's programs, whose pins need not agree with ours.
+NEEDS_agents := openai-agents==0.28.0
+NEEDS_pipecat := 'pipecat-ai[whisper,piper,websocket,openai]==1.15.0' soxr soundfile
+.venvs/%/installed: | $(BIN)/pip
+	@$(PYTHON) -m venv .venvs/$*
+	@.venvs/$*/bin/python -m pip install --disable-pip-version-check $(NEEDS_$*) >&2
+	@touch $@
 
 # pip's cache cannot tell one build of llama.cpp from another, so only the CPU's may use it.
 .venv/backend-%: | $(BIN)/pip
