@@ -1,8 +1,9 @@
 """A character's memory as the JSON value that a game saves. Every released version must keep opening."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError
+import pydantic_core
+from pydantic import Field, ValidationError, model_validator
 
 from backchat.agent.history import Entry, Memory
 from backchat.errors import Refusal
@@ -24,6 +25,12 @@ class SavedEntry(Declared):
     action: str = ""
     result: str | None = None
 
+    @model_validator(mode="after")
+    def _an_action_has_arguments(self) -> Self:
+        if self.kind == "action" and not isinstance(pydantic_core.from_json(self.text), dict):
+            raise ValueError("an action's text should be a JSON object")
+        return self
+
     @classmethod
     def of(cls, entry: Entry) -> "SavedEntry":
         if call := entry.call:
@@ -32,7 +39,7 @@ class SavedEntry(Declared):
 
     def entry(self) -> Entry:
         if self.kind == "action":
-            return Entry("action", call=Call(self.action, wire.write(wire.read(self.text)), self.result))
+            return Entry("action", call=Call(self.action, self.text, self.result))
         return Entry(self.kind, self.text, self.speaker, self.key)
 
 

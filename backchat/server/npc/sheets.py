@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from backchat.agent.persona import Persona
 from backchat.config.loading import read_toml
-from backchat.errors import InputError, suggest
+from backchat.errors import InputError, Refusal, suggest
 from backchat.pipeline.actions import Action, check_actions
 from backchat.pipeline.interfaces import Options
 from backchat.server import wire
@@ -83,6 +83,8 @@ class CharacterFile(Declared):
         try:
             # Through JSON, since TOML has dates and infinities that a schema cannot hold.
             file = cls.model_validate(wire.read(json.dumps(read_toml(path, "character"), default=str)))
+        except Refusal:
+            raise InputError(f"{path} holds inf or nan, which no field takes") from None
         except ValidationError as error:
             field = str(error.errors()[0]["loc"][-1])
             known = [*Sheet.model_fields, *cls.model_fields]
