@@ -122,7 +122,7 @@ class CharacterState:
             overheard = replace(entry, kind="line", speaker=self.persona.name)
             member.history.add(entry if member is self else overheard)
         draft.entry, draft.histories = entry.id, [member.history for member in self.company]
-        self._ledger.decide(ReplyBegun(draft.id, entry.id, draft.ask.id))
+        self._ledger.decide(ReplyBegun(draft.id, self.name, entry.id, draft.ask.id))
 
     def interrupt(self) -> None:
         if self.current:

@@ -29,6 +29,7 @@ class TurnClosed:
 @dataclass(frozen=True)
 class ReplyBegun:
     reply: int
+    character: str
     entry: str
     id: RequestId
 

@@ -13,6 +13,8 @@ from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
 from backchat.pipeline.graph import Stage
 from backchat.pipeline.speech import Speech
+from backchat.recording.folder import make_folder
+from backchat.recording.recorder import Recorder
 
 
 class Agent(Loaded[Engines]):
@@ -37,14 +39,19 @@ class Agent(Loaded[Engines]):
         microphone: bool = True,
         text_stages: Sequence[Stage[str, str]] = (),
         speech_stages: Sequence[Stage[Speech, Speech]] = (),
+        record: str | os.PathLike[str] | None = None,
     ) -> AbstractAsyncContextManager[Conversation]:
         """A conversation with a history of its own, which lasts until its `async with` block ends.
 
         `input` and `output` are audio files to use in place of the sound card. With no `input` and
         `microphone=False`, turns come only from `Conversation.say`. `text_stages` rewrite the
         clauses on their way to the voice, and `speech_stages` the speech that comes out of it.
+        `record` is a new folder to record it in.
         """
         engines = self._models
         input_file, output_file = (None if name is None else Path(name) for name in (input, output))
         route = Route(self._settings.audio, input_file, output_file, listen=microphone)
-        return open_conversation(engines, route.open, text_stages, speech_stages)
+        if record is not None:
+            make_folder(Path(record), empty=True)
+        recorder = None if record is None else Recorder(Path(record), "talk", engines)
+        return open_conversation(engines, route.open, text_stages, speech_stages, recorder)

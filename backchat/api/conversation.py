@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from typing import Self
 
 from backchat.agent import inbox
@@ -13,6 +14,7 @@ from backchat.agent.runner import Runner
 from backchat.agent.witness import Witness
 from backchat.assembly.loader import Engines
 from backchat.audio_io.devices import Loudspeaker, Microphone, SilentMicrophone
+from backchat.audio_io.files import FileMicrophone
 from backchat.audio_io.sound_card import CardMicrophone
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError, Notify
@@ -105,7 +107,12 @@ async def open_conversation(
     runner = Runner(settings, engines.ears, mouth, events.push, witness=witness)
     runner.over.add_done_callback(lambda _: events.close())
     async with AsyncExitStack() as scope:
+        scope.push_async_callback(runner.witness.end)  # also if no device opens
         microphone, loudspeaker = scope.enter_context(open_devices(lambda text: runner.post(Trouble(text))))
+        if witness:
+            loudspeaker.tap = partial(witness.played, CHARACTER)
+            if isinstance(microphone, CardMicrophone | FileMicrophone):
+                microphone.tap = witness.captured
         duplex = None
         if engines.duplex:
             stream = scope.enter_context(closing(engines.duplex.stream()))
@@ -113,7 +120,7 @@ async def open_conversation(
             duplex = DuplexOutput(CHARACTER, stream, loudspeaker, settings, live_input=live)
             runner.clock = duplex.clock or runner.clock
             microphone = microphone or SilentMicrophone()  # Moshi steps on a microphone's clock
-        scope.push_async_callback(runner.close)
+        scope.push_async_callback(runner.close)  # before the devices close
 
         output = duplex or Playout(loudspeaker, settings.audio.buffer)
         runner.add_character(inbox.CharacterOpened(CHARACTER, Persona(settings.agent.instructions)), output)

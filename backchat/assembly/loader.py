@@ -1,9 +1,9 @@
 """Fetches, loads and warms the engines that the settings ask for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -55,6 +55,8 @@ class Engines:
     voices: Voices | None
     ears: Ears | None
     duplex: DuplexModel | None = None
+    identities: Mapping[str, str] = field(default_factory=dict)
+    """Which file each stage was loaded from."""
 
 
 class Loader:
@@ -76,7 +78,7 @@ class Loader:
         """`voices` add to `tts.voices`. `optional_voices` are Piper's, and are left out if need be."""
         settings = self._settings
         if settings.duplex.mode == "alone":
-            return Engines(settings, None, None, None, await self.duplex())
+            return Engines(settings, None, None, None, await self.duplex(), await self._identities(settings))
         await self._check(voice=True, duplex=True)
         placement.whisper_gpu(settings.asr.device, None)
         tts = needs.with_voices(settings, voices).tts
@@ -85,9 +87,12 @@ class Loader:
         llm = await self.llm()
         named = await self._voices(tts, optional_voices)
         ears = await self.ears() if listen else None
-        return Engines(
-            settings, llm, named, ears, await self.duplex() if settings.duplex.mode == "chain" else None
-        )
+        duplex = await self.duplex() if settings.duplex.mode == "chain" else None
+        return Engines(settings, llm, named, ears, duplex, await self._identities(settings))
+
+    async def _identities(self, settings: Settings) -> dict[str, str]:
+        store = ModelStore(settings.runtime.model_dir, lambda _: None, "look")
+        return await in_thread(partial(needs.identities, settings, store))
 
     async def llm(self) -> LanguageModel:
         settings = self._settings.llm

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama import files as llama_files
 from backchat.engines.moshi import files as moshi_files
 from backchat.engines.orpheus import files as orpheus_files
-from backchat.engines.store import ModelStore
+from backchat.engines.store import ModelStore, NotFetched
 from backchat.engines.whisper import files as whisper_files
 from backchat.errors import BackchatError
 
@@ -36,6 +37,21 @@ def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Pa
         found["turn"] = partial(smart_turn.fetch, store, settings.turn)
     if settings.duplex.mode != "off":
         found["duplex"] = lambda: moshi_files.fetch(store, settings.duplex).lm.parent
+    return found
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+
+
+def identities(settings: Settings, store: ModelStore) -> dict[str, str]:
+    """The name and size of each model that is on disk. A converted one's name has its source's digest."""
+    found = {"llm": f"{settings.llm.model or 'the default model'} at llm.url"} if settings.llm.url else {}
+    for stage, fetch in fetchers(settings, store).items():
+        with suppress(BackchatError, NotFetched):
+            if path := fetch():
+                name = path.name if path.is_dir() else f"{path.parent.name}/{path.name}"
+                found[stage] = f"{name} ({size_of(path)} bytes)"
     return found
 
 

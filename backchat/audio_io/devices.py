@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Protocol
 
 import numpy as np
@@ -72,6 +72,8 @@ class Loudspeaker(Protocol):
 
     rate: int
     queue: PlayQueue
+    tap: Callable[[Audio], None] | None
+    """Is shown each block that is taken, on the device's thread."""
 
     async def run(self) -> None:
         """Play until cancelled."""

@@ -25,6 +25,7 @@ class FileMicrophone:
     """Any file that libsndfile reads, mixed down to mono."""
 
     def __init__(self, path: Path) -> None:
+        self.tap: Callable[[Audio], None] | None = None
         self._path = path
         if not path.is_file():
             raise InputError(f"there is no audio file {path}")
@@ -39,6 +40,8 @@ class FileMicrophone:
                 for block in np.array_split(mono, math.ceil(len(mono) / file.samplerate * BLOCKS_PER_SECOND)):
                     audio = Audio(block, file.samplerate)
                     await pacer.let_pass(audio.seconds)
+                    if self.tap:
+                        self.tap(audio)
                     yield audio
 
     @contextmanager
@@ -79,6 +82,7 @@ class VirtualLoudspeaker:
     def __init__(self, hear: Callable[[Samples], None] | None = None, rate: int = FILE_RATE) -> None:
         self.rate = rate
         self.queue = PlayQueue()
+        self.tap: Callable[[Audio], None] | None = None
         self._hear = hear
 
     async def run(self) -> None:
@@ -92,3 +96,5 @@ class VirtualLoudspeaker:
         block = self.queue.take(count)
         if self._hear:
             self._hear(block)
+        if self.tap:
+            self.tap(Audio(block, self.rate))

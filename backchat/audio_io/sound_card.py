@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class _Watched:
     def __init__(self, device: Device, latency: float, notify: Notify) -> None:
         self.rate = device.rate
         self.dropouts = 0
+        self.tap: Callable[[Audio], None] | None = None
         self._device = device
         self._notify = notify
         self._stream = Stream(device, latency, self._on_block)
@@ -78,6 +79,8 @@ class CardLoudspeaker(_Watched):
         samples = self.queue.take(len(block))
         block[:] = samples[:, np.newaxis]
         self.played.append(samples)
+        if self.tap:
+            self.tap(Audio(samples, self.rate))
 
 
 class CardMicrophone(_Watched):
@@ -145,6 +148,8 @@ class CardMicrophone(_Watched):
             )
 
     def _without_echo(self, audio: Audio) -> Audio:
+        if self.tap:
+            self.tap(audio)
         if self._echo_of is None:
             return audio
         while self._echo_of.played:

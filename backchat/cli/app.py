@@ -2,12 +2,14 @@
 
 import asyncio
 import io
+import math
+import re
 import signal
 import sys
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,6 +35,7 @@ Sets = Annotated[
 Input = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Listen to this file.")]
 Output = Annotated[Path | None, typer.Option("--output", metavar="FILE", help="Speak into this file.")]
 Typed = Annotated[bool, typer.Option("--type", help="Read one turn a line from standard input.")]
+Record = Annotated[Path | None, typer.Option("--record", metavar="DIR", help="Record into this folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print events as JSON, one a line.")]
 
 
@@ -67,6 +70,7 @@ def talk(
     input_file: Input = None,
     output_file: Output = None,
     typed: Typed = False,
+    record: Record = None,
     as_json: Json = False,
     config: Config = None,
     preset: Preset = "cpu",
@@ -78,7 +82,9 @@ def talk(
         raise InputError("--type and --input are two sources of turns: give one of them")
     from backchat.cli.talk import talk
 
-    raise typer.Exit(asyncio.run(talk(settings, input_file, output_file, typed=typed, as_json=as_json)))
+    raise typer.Exit(
+        asyncio.run(talk(settings, input_file, output_file, record, typed=typed, as_json=as_json))
+    )
 
 
 @app.command()
@@ -89,6 +95,7 @@ def serve(
     port: Annotated[int | None, typer.Option(help="0 takes any free port.", show_default="8765")] = None,
     characters: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="A character file.")] = None,
     parent: Annotated[int | None, typer.Option(metavar="PID", help="Exit when this process does.")] = None,
+    record: Record = None,
     config: Config = None,
     preset: Preset = "cpu",
     sets: Sets = None,
@@ -99,7 +106,63 @@ def serve(
     from backchat.cli.serve import serve
 
     with suppress(KeyboardInterrupt):  # the usual way to end a server
-        asyncio.run(serve(settings, parent))
+        asyncio.run(serve(settings, parent, record))
+
+
+def _moment(text: str) -> float:
+    if not (match := re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*)?|\.\d+)s?", text.strip())):
+        raise typer.BadParameter(f"{text!r} should be seconds, such as 75.5, or a time, such as 1:15.5")
+    hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return hours * 3600 + minutes * 60 + seconds
+
+
+def _for_rerun(meaning: str, **options: Any) -> Any:
+    return typer.Option(help=meaning, rich_help_panel="With --rerun", **options)
+
+
+@app.command()
+def replay(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A recording.")],
+    output_file: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="Save both sides.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Save a page about it.")] = None,
+    as_json: Json = False,
+    start: Annotated[
+        float | None, typer.Option("--from", metavar="TIME", parser=_moment, help="Begin here.")
+    ] = None,
+    end: Annotated[
+        float | None, typer.Option("--to", metavar="TIME", parser=_moment, help="End here.")
+    ] = None,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Put its input to live models, and compare.")
+    ] = False,
+    trust: Annotated[bool, _for_rerun("Load the models and contact the server that it names.")] = False,
+    record: Annotated[Path | None, _for_rerun("Record the rerun.", metavar="DIR")] = None,
+    max_word_error: Annotated[
+        float | None, _for_rerun("Fail if a larger share of words changes.", min=0)
+    ] = None,
+    max_delay: Annotated[float | None, _for_rerun("Fail if a reply takes more seconds.", min=0)] = None,
+    max_slowdown: Annotated[float | None, _for_rerun("Fail if a reply is more seconds later.", min=0)] = None,
+    same_turns: Annotated[bool, _for_rerun("Fail if the turns or interruptions change.")] = False,
+    same_replies: Annotated[bool, _for_rerun("Fail if a reply changes.")] = False,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Go through a recording again."""
+    settings = _settings(config, preset, sets)
+    from backchat.cli import replay as command
+    from backchat.recording.comparison import Thresholds
+
+    wanted = command.Wanted(start or 0.0, math.inf if end is None else end, output_file, report, as_json)
+    limits = Thresholds(max_word_error, max_delay, max_slowdown, same_turns, same_replies)
+    if rerun:
+        raise typer.Exit(asyncio.run(command.rerun(folder, settings, wanted, limits, record, trust)))
+    if record or limits != Thresholds():
+        raise InputError("thresholds and --record go with --rerun")
+    keys = [assignment.partition("=")[0].strip() for assignment in sets or []]
+    raise typer.Exit(asyncio.run(command.replay(folder, settings, wanted, keys)))
 
 
 @app.command()

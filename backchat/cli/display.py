@@ -5,13 +5,17 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+import regex
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 from backchat import events
-from backchat.api.conversation import Conversation
+
+if TYPE_CHECKING:
+    from backchat.api.conversation import Conversation
 
 Show = Callable[[events.Event], None]
 
@@ -20,20 +24,27 @@ METER_FLOOR_DB = -60
 
 
 def notify(message: str) -> None:
-    print(f"notice: {message}", file=sys.stderr)
+    print(printable(f"notice: {message}"), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a stranger's text could command the terminal."""
+    return regex.sub(r"(?![\n\t])[\p{Cc}\p{Cs}]", "", text)
+
+
+def plain_display(*, as_json: bool) -> Show:
+    return _show_json if as_json else _Transcript(Console(highlight=False, soft_wrap=True)).show
 
 
 @contextmanager
-def open_display(conversation: Conversation, *, as_json: bool, live: bool = True) -> Iterator[Show]:
+def open_display(conversation: "Conversation", *, as_json: bool, live: bool = True) -> Iterator[Show]:
     console = Console(highlight=False, soft_wrap=True)
-    if as_json:
-        yield _show_json
-    elif live and console.is_terminal:
+    if live and console.is_terminal and not as_json:
         view = _LiveView(conversation, console)
         with Live(view, console=console, refresh_per_second=10, transient=True):
             yield view.show
     else:
-        yield _Transcript(console).show
+        yield plain_display(as_json=as_json)
 
 
 def _show_json(event: events.Event) -> None:
@@ -43,14 +54,18 @@ def _show_json(event: events.Event) -> None:
 class _Transcript:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._delay: events.Delay | None = None
+        self._delays: dict[int, events.Delay | None] = {}
 
     def show(self, event: events.Event) -> None:
         match event:
             case events.UserTurn():
-                self._console.print(Text.assemble(("you:   ", "bold cyan"), event.text))
+                self._say(event.player if event.npc else "you", "bold cyan", event.text)
             case events.ReplyStarted():
-                self._delay = event.delay
+                self._delays[event.reply] = event.delay
+            case events.ReplyAction():
+                self._say(
+                    event.npc or "agent", "bold green", "", f"[{event.name} {json.dumps(event.arguments)}]"
+                )
             case events.ReplyDone():
                 self._show_reply(event)
             case events.Notice():
@@ -58,12 +73,12 @@ class _Transcript:
             case events.DuplexReset():
                 notify(f"Moshi starts afresh after {event.steps} steps ({event.reason})")
             case events.Error():
-                print(f"error: {event.message}", file=sys.stderr)
+                print(printable(f"error: {event.message}"), file=sys.stderr)
 
     def _show_reply(self, done: events.ReplyDone) -> None:
         ending = " [interrupted]" if done.interrupted else "" if done.heard else "[says nothing]"
-        self._console.print(Text.assemble(("agent: ", "bold green"), done.heard, (ending, "yellow")))
-        if delay := self._delay:
+        self._say(done.npc or "agent", "bold green", done.heard, ending)
+        if delay := self._delays.pop(done.reply, None):
             stages = {
                 "recogniser": delay.recogniser,
                 "llm": delay.llm,
@@ -73,13 +88,18 @@ class _Transcript:
             parts = ", ".join(f"{name} {seconds * 1000:.0f}" for name, seconds in stages.items())
             dry = f"; underruns: {done.underruns}" if done.underruns else ""
             self._console.print(Text(f"       after {delay.total * 1000:.0f} ms ({parts}){dry}", "dim"))
-        self._delay = None
+
+    def _say(self, speaker: str, style: str, text: str, remark: str = "") -> None:
+        label = printable(f"{speaker}:").ljust(6)
+        self._console.print(
+            Text.assemble((f"{label} ", style), printable(text), (printable(remark), "yellow"))
+        )
 
 
 class _LiveView:
     """The transcript scrolls above; below it are the reply under way, the level and the state."""
 
-    def __init__(self, conversation: Conversation, console: Console) -> None:
+    def __init__(self, conversation: "Conversation", console: Console) -> None:
         self._conversation = conversation
         self._transcript = _Transcript(console)
         self._hearing = False

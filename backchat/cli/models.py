@@ -1,23 +1,22 @@
 """`backchat models pull` and `backchat models list`."""
 
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 from rich.filesize import decimal
 
-from backchat.assembly.needs import check, fetchers, with_voices
+from backchat.assembly.needs import check, fetchers, size_of, with_voices
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.engines.store import HubError, ModelStore, NotFetched
 from backchat.errors import BackchatError
+from backchat.server.npc.sheets import CharacterFile
 from backchat.threads import in_thread
 
 
-async def show_models(settings: Settings, mode: Literal["pull", "look"], voices: Sequence[str] = ()) -> None:
-    """`voices` add to `tts.voices`."""
-    settings = with_voices(settings, voices)
+async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None:
+    if settings.server.characters:
+        settings = with_voices(settings, CharacterFile.read(settings.server.characters).voices)
     store = ModelStore(settings.runtime.model_dir, notify, mode)
     if mode == "pull":
         try:
@@ -33,10 +32,6 @@ async def show_models(settings: Settings, mode: Literal["pull", "look"], voices:
         except NotFetched as missing:
             print(f"{stage:<6} {'missing':>9}  {missing}")
         else:
-            print(f"{stage:<6} {decimal(_size(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
+            print(f"{stage:<6} {decimal(size_of(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
     if mode == "pull":
         await in_thread(store.make_portable)
-
-
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())

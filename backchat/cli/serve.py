@@ -4,6 +4,9 @@ import asyncio
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -11,6 +14,9 @@ from backchat.assembly.loader import open_loader
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.errors import InputError
+from backchat.recording.folder import make_folder
+from backchat.recording.manifest import seeded
+from backchat.recording.recorder import Recorder
 from backchat.server.app import Server
 from backchat.server.npc.sheets import TAVERN, CharacterFile
 from backchat.server.session import Services
@@ -19,12 +25,15 @@ SLOTS = 8
 PARENT_POLL_SECONDS = 0.5
 
 
-async def serve(settings: Settings, parent: int | None) -> None:
+async def serve(settings: Settings, parent: int | None, record: Path | None) -> None:
+    if record:
+        make_folder(record, empty=False)
+        settings = seeded(settings)
     if "slots" not in settings.llm.model_fields_set:
         settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
     game = _find(parent) if parent is not None else None
     async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(_serve(settings))
+        serving = tasks.create_task(_serve(settings, record))
         while game and not serving.done():
             await asyncio.wait([serving], timeout=PARENT_POLL_SECONDS)
             if not _is_alive(game):
@@ -32,7 +41,7 @@ async def serve(settings: Settings, parent: int | None) -> None:
                 break
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, record: Path | None) -> None:
     own_file = settings.server.characters
     characters = CharacterFile.read(own_file or TAVERN)
     server = Server(settings.server)
@@ -40,7 +49,12 @@ async def _serve(settings: Settings) -> None:
         needed, wanted = (characters.voices, []) if own_file else ([], characters.voices)
         engines = await loader.engines(voices=needed, optional_voices=wanted)
         characters = characters.voiced_by(engines.voices.names if engines.voices else ())
-        async with server.serving(Services(engines, server.metrics), characters):
+        services = Services(engines, server.metrics)
+        if record:
+            services = replace(
+                services, witness=partial(Recorder.inside, record, engines=engines, notify=notify)
+            )
+        async with server.serving(services, characters):
             terminated, loop = asyncio.Event(), asyncio.get_running_loop()
             signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(terminated.set))
             print(f"ready {server.url}", flush=True)

@@ -11,18 +11,34 @@ from backchat.assembly.loader import open_loader
 from backchat.audio_io.routing import Route
 from backchat.cli.display import Show, notify, open_display
 from backchat.config.settings import Settings
+from backchat.recording.folder import make_folder
+from backchat.recording.manifest import seeded
+from backchat.recording.recorder import Recorder
 from backchat.threads import in_thread
 
 
 async def talk(
-    settings: Settings, input_file: Path | None, output_file: Path | None, *, typed: bool, as_json: bool
+    settings: Settings,
+    input_file: Path | None,
+    output_file: Path | None,
+    record: Path | None,
+    *,
+    typed: bool,
+    as_json: bool,
 ) -> int:
     if typed:
         check_typing(settings)
     route = Route(settings.audio, input_file, output_file, listen=not typed)
+    if record:
+        make_folder(record, empty=True)
+        settings = seeded(settings)
     async with open_loader(settings, notify) as loader:
         engines = await loader.engines(listen=not typed)
-        async with open_conversation(engines, route.open) as conversation, asyncio.TaskGroup() as tasks:
+        recorder = Recorder(record, "talk", engines) if record else None
+        async with (
+            open_conversation(engines, route.open, witness=recorder) as conversation,
+            asyncio.TaskGroup() as tasks,
+        ):
             typist = _Typist(conversation)
             if typed:
                 tasks.create_task(typist.type_lines())

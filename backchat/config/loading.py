@@ -53,6 +53,16 @@ def load_settings(
     return _validate(given)
 
 
+def given_in(settings: Settings) -> dict[str, Any]:
+    """The settings that did not get their values by default, by dotted key."""
+    sections = {name: getattr(settings, name) for name in Settings.model_fields}
+    return {
+        f"{name}.{field}": getattr(section, field)
+        for name, section in sections.items()
+        for field in section.model_fields_set
+    }
+
+
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         if isinstance(value, Mapping) and prefix + name not in FIELDS:

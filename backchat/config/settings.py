@@ -81,7 +81,12 @@ class TurnSettings(Section):
     min_wait: float = Field(default=0.2, ge=0)
     max_wait: float = Field(default=1.5, gt=0)
     max_length: float = Field(default=60, ge=1, le=600)
+    patience: float = Field(default=1.0, ge=0.25, le=10)
     interruptions: bool = True
+    push_to_talk: bool = False
+    muted: bool = False
+    wake_words: Names = ()
+    follow_up: float = Field(default=8, ge=0)
 
     @model_validator(mode="after")
     def _waits_are_ordered(self) -> Self:
@@ -184,6 +189,10 @@ class ServerSettings(Section):
     patience: float = Field(default=20, gt=0)
 
 
+class RecordSettings(Section):
+    stages: bool = False
+
+
 class Settings(Section):
     """All settings, read-only. `load_settings` makes one."""
 
@@ -195,4 +204,5 @@ class Settings(Section):
     duplex: DuplexSettings = Field(default_factory=DuplexSettings)
     audio: AudioSettings = Field(default_factory=AudioSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
+    record: RecordSettings = Field(default_factory=RecordSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)

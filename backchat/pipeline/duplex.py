@@ -1,6 +1,7 @@
 """The output that speaks through a full-duplex model, which runs on the microphone's clock."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from backchat.config.settings import Settings
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, DuplexStream, Forced
 from backchat.pipeline.prompter import FRAME_SECONDS, Prompter
 from backchat.pipeline.reports import FellSilent, Improvised, Played, Report, StartedAfresh, Trouble
+from backchat.pipeline.trace import trace
 
 QUIET = 0.01
 PAUSE_FRAMES = 13
@@ -105,7 +107,15 @@ class DuplexOutput(Prompter):
     async def _step(self, heard: Samples) -> None:
         reply = self.next_frame()
         leaving, self._inside = self._inside, self.progress()
+        began = time.perf_counter()
         frame = await self._stream.step(heard, reply or (None if self._improvises else _SILENT))
+        trace(
+            "duplex",
+            step=self._steps,
+            seconds=time.perf_counter() - began,
+            forced=bool(reply),
+            text=frame.text,
+        )
         self._steps += 1
         self._sound(frame.samples, leaving)
         self._note_text(frame.text)

@@ -1,7 +1,9 @@
 """Turns replies into the frames and words that a duplex model is made to say."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import PlayQueue
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, Forced
 from backchat.pipeline.playout import Playout
@@ -27,6 +29,7 @@ class _Throat:
 
     def __init__(self) -> None:
         self.queue = PlayQueue()
+        self.tap: Callable[[Audio], None] | None = None
 
     async def run(self) -> None:
         """It has no clock of its own."""

@@ -18,6 +18,7 @@ from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.interfaces import Voice
 from backchat.pipeline.speech import SPEECH_BOUND, Speech
+from backchat.pipeline.trace import trace
 
 FRAME_BOUND = Bound(24)
 WINDOWS = (1, 2, 4, 8, 16)
@@ -74,6 +75,7 @@ class OrpheusVoice:
                 async with aclosing(self._timed_frames(backbone, part, deadline)) as frames:
                     async for frame in frames:
                         made += 1
+                        trace("orpheus", codes=frame)
                         yield frame
                 if made == most_frames(part):
                     runaways.add(clause)

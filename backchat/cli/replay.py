@@ -1,0 +1,163 @@
+"""`backchat replay`."""
+
+import asyncio
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from backchat.audio_io.audio import Audio, Resampler
+from backchat.audio_io.devices import BLOCK_SECONDS
+from backchat.audio_io.files import AudioWriter
+from backchat.audio_io.portaudio import Device, find_device
+from backchat.audio_io.sound_card import CardLoudspeaker
+from backchat.cli.display import Show, notify, plain_display, printable
+from backchat.config.settings import Settings
+from backchat.errors import BackchatError, InputError
+from backchat.events import Error, Event, Notice
+from backchat.recording.comparison import Thresholds
+from backchat.recording.folder import make_folder
+from backchat.recording.manifest import DECIDING
+from backchat.recording.reader import Recording
+from backchat.recording.replay import Replay
+from backchat.recording.report import report
+from backchat.recording.sound import RATE, sides
+
+BUFFER_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which part of a recording, and in what forms."""
+
+    start: float
+    end: float
+    output: Path | None
+    report: Path | None
+    as_json: bool
+
+    def check(self, recording: Path) -> None:
+        if self.start >= self.end:
+            raise InputError(f"--from ({self.start:g} s) should be before --to ({self.end:g} s)")
+        if self.output:
+            AudioWriter(self.output)
+            if self.output.exists() and self.output.resolve().parent == recording.resolve():
+                raise InputError(f"{self.output} is in the recording, and would be overwritten")
+        if self.report and self.report.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--report needs a name that ends in .html, and got {self.report}")
+        if self.report and not self.report.parent.is_dir():
+            raise InputError(f"cannot write {self.report}: there is no folder {self.report.parent}")
+
+
+async def replay(path: Path, settings: Settings, wanted: Wanted, set_keys: Iterable[str]) -> int:
+    wanted.check(path)
+    recording = Recording(path)
+    if idle := [key for key in set_keys if key not in DECIDING and not key.startswith("audio.")]:
+        notify(f"a replay loads no model, so {', '.join(idle)} has no effect without --rerun")
+    notes: list[str] = []
+    replayed = Replay(recording, notes.append, settings)
+    part = (event for event in takewhile(lambda e: e.t <= wanted.end, replayed) if event.t >= wanted.start)
+    show, kept = plain_display(as_json=wanted.as_json), []
+    if not (wanted.output or wanted.report or wanted.as_json) and (device := _loudspeaker(settings)):
+        await _play(
+            recording, wanted, part, show, CardLoudspeaker(device, settings.audio.latency, notify), replayed
+        )
+    for event in part:
+        show(event)
+        if wanted.report:
+            kept.append(event)
+    difference = replayed.difference if replayed.t <= wanted.end else None
+    end = min(wanted.end, difference.t) if difference else wanted.end
+    _write(recording, wanted, end, kept, [*notes, *map(str, filter(None, [difference]))])
+    for note in (*notes, *recording.faults):
+        notify(note)
+    if wanted.start > replayed.t and not difference:
+        raise InputError(f"--from is {wanted.start:g} s, but the recording ends at {replayed.t:.1f} s")
+    if difference:
+        print(printable(str(difference)), file=sys.stderr)
+    elif DECIDING & set(set_keys):
+        notify("no decision changes with these settings")
+    return 1 if difference else 0
+
+
+async def rerun(
+    path: Path, settings: Settings, wanted: Wanted, limits: Thresholds, record: Path | None, trust: bool
+) -> int:
+    from backchat.recording.regression import compare_with_rerun  # the engines take a second to import
+
+    wanted.check(path)
+    if wanted.start:
+        raise InputError("a rerun needs the history from the start, so it takes --to but not --from")
+    recording = Recording(path)
+    with ExitStack() as scope:
+        if record:
+            make_folder(record, empty=True)
+        elif wanted.output or wanted.report:
+            record = Path(scope.enter_context(tempfile.TemporaryDirectory()), "rerun")
+        show = plain_display(as_json=True) if wanted.as_json else _show_troubles
+        comparison = await compare_with_rerun(
+            recording, settings, notify, trust=trust, until=wanted.end, record=record, show=show
+        )
+        if record:
+            again = Recording(record)
+            _write(again, wanted, float("inf"), list(Replay(again, notify)), [])
+    print(printable(str(comparison)), file=sys.stderr if wanted.as_json else sys.stdout)
+    failures = list(comparison.failures(limits))
+    for failure in failures:
+        print(printable(f"failed: {failure}"), file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _show_troubles(event: Event) -> None:
+    if isinstance(event, Notice | Error):
+        notify(event.message)
+
+
+def _loudspeaker(settings: Settings) -> Device | None:
+    try:
+        return find_device("output", settings.audio.output)
+    except BackchatError as error:
+        if settings.audio.output:
+            raise
+        notify(f"the recording will not be heard: {error}")
+        return None
+
+
+async def _play(
+    recording: Recording,
+    wanted: Wanted,
+    happened: Iterator[Event],
+    show: Show,
+    loudspeaker: CardLoudspeaker,
+    replayed: Replay,
+) -> None:
+    queue, resampler = loudspeaker.queue, Resampler(loudspeaker.rate)
+    blocks, event = sides(recording, wanted.start, wanted.end), next(happened, None)
+    async with asyncio.TaskGroup() as tasks:
+        playing = tasks.create_task(loudspeaker.run())
+        while True:
+            while queue.appended - queue.taken < BUFFER_SECONDS * loudspeaker.rate and (
+                block := next(blocks, None)
+            ):
+                queue.append(resampler.convert(Audio((block[0] + block[1]).clip(-1, 1), RATE)))
+            now, is_over = wanted.start + queue.taken / loudspeaker.rate, queue.taken == queue.appended
+            while event and (event.t <= now or is_over):
+                show(event)
+                event = next(happened, None)
+            if is_over or (replayed.difference and now >= replayed.difference.t):
+                break
+            await asyncio.sleep(BLOCK_SECONDS)
+        playing.cancel()
+
+
+def _write(recording: Recording, wanted: Wanted, end: float, happened: list[Event], notes: list[str]) -> None:
+    if wanted.output:
+        with AudioWriter(wanted.output).open(RATE) as write:
+            for heard, played in sides(recording, wanted.start, end):
+                write(heard + played)
+    if wanted.report:
+        page = report(recording, happened, wanted.start, end, notes)
+        wanted.report.write_text(page, encoding="utf-8", errors="replace", newline="\n")

@@ -1,0 +1,1 @@
+"""Writes, reads, replays, reruns and reports a conversation."""

@@ -1,0 +1,106 @@
+"""A recording's names and its manifest. docs/recordings.md describes the format, which must keep opening."""
+
+import secrets
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ValidationError
+
+from backchat.agent.core import REVISION
+from backchat.config.loading import FIELDS, given_in
+from backchat.config.settings import Sampling, Settings
+from backchat.errors import InputError
+
+VERSION = 1
+MANIFEST, INBOX, EVENTS, STAGES = "manifest.json", "inbox.jsonl", "events.jsonl", "stages.jsonl"
+LOUDSPEAKER, RAW_MICROPHONE = "loudspeaker.wav", "microphone-raw.wav"
+END = "RecordingEnded"
+LOUDSPEAKER_RATE = 24_000
+
+_SECRETS = {"llm.api_key", "server.token"}
+DECIDING = {key for key in FIELDS if key.startswith("turn.")} - {"turn.model"} | {"asr.language", "asr.hints"}
+"""The settings that the core goes by."""
+HARMLESS = (
+    DECIDING
+    | {f"{section}.{name}" for section in ("llm", "tts") for name in Sampling.model_fields}
+    | {f"duplex.{name}" for name in ("improvise", "temperature", "top_k", "text_temperature", "text_top_k")}
+    | {"agent.instructions", "agent.first_clause_words", "llm.context", "llm.max_tokens", "tts.speed"}
+    | {"duplex.seed", "duplex.max_steps", "audio.buffer"}
+)
+"""Those that name no file, address or model."""
+CHOOSING_MODELS = {f"{section}.model" for section in ("asr", "turn", "llm", "tts", "duplex")} | {
+    *("llm.url", "llm.precision", "tts.engine", "tts.voice", "tts.voices", "tts.codec", "duplex.mode")
+}
+
+
+def microphone_file(number: int) -> str:
+    """Microphones count from 1, in the order that they were opened."""
+    return "microphone.wav" if number == 1 else f"microphone-{number}.wav"
+
+
+class Manifest(BaseModel):
+    format: Literal["backchat-recording"] = "backchat-recording"
+    version: int = VERSION
+    backchat: str
+    core: int
+    """The revision of the rules that made the decisions."""
+    created: str
+    source: str
+    has_turn_model: bool
+    models: dict[str, str]
+    seeds: dict[str, int | None]
+    settings: dict[str, dict[str, Any]]
+
+    @classmethod
+    def of(
+        cls, source: str, settings: Settings, models: Mapping[str, str], has_turn_model: bool
+    ) -> "Manifest":
+        shown = settings.model_dump(mode="json")
+        for section, name in (key.split(".") for key in _SECRETS):
+            del shown[section][name]
+        if url := shown["llm"]["url"]:
+            parts = urlsplit(url)
+            shown["llm"]["url"] = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+        return cls(
+            backchat=version("backchat"),
+            core=REVISION,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            source=source,
+            has_turn_model=has_turn_model,
+            models=dict(models),
+            seeds={section: shown[section]["seed"] for section in ("llm", "tts", "duplex")},
+            settings=shown,
+        )
+
+    def recorded(self, keys: Collection[str]) -> dict[str, Any]:
+        flat = {
+            f"{part}.{name}": value for part, table in self.settings.items() for name, value in table.items()
+        }
+        return {key: value for key, value in flat.items() if key in keys}
+
+    def settings_with(self, keys: Collection[str], own: Settings | None = None) -> Settings:
+        """The recorded values of `keys`, under whatever the user has set in `own`."""
+        sections: dict[str, dict[str, Any]] = {}
+        for key, value in (self.recorded(keys) | (given_in(own) if own else {})).items():
+            section, name = key.split(".")
+            sections.setdefault(section, {})[name] = value
+        try:
+            return Settings.model_validate(sections)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"]))
+            raise InputError(f"with the recording's settings, {place} is wrong: {problem['msg']}") from None
+
+
+def seeded(settings: Settings) -> Settings:
+    """With a seed drawn wherever none is set, so that a rerun can make the same choices."""
+    sections = {name: getattr(settings, name) for name in ("llm", "tts", "duplex")}
+    drawn = {
+        name: section.model_copy(update={"seed": secrets.randbits(31)})
+        for name, section in sections.items()
+        if section.seed is None
+    }
+    return settings.model_copy(update=drawn)

@@ -1,0 +1,73 @@
+"""A whole rerun: its settings, its models, its own recording, and the comparison."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from backchat.agent import inbox
+from backchat.agent.witness import Witness
+from backchat.assembly.loader import open_loader
+from backchat.config.loading import given_in
+from backchat.config.settings import Settings
+from backchat.errors import Notify
+from backchat.events import Event
+from backchat.recording.comparison import Comparison
+from backchat.recording.exchanges import exchanges_in
+from backchat.recording.manifest import CHOOSING_MODELS, HARMLESS
+from backchat.recording.plan import Plan
+from backchat.recording.reader import Recording
+from backchat.recording.recorder import Recorder
+from backchat.recording.replay import Replay
+from backchat.recording.rerun import rerun
+
+
+def rerun_settings(recording: Recording, own: Settings, trust: bool, notify: Notify) -> Settings:
+    manifest = recording.manifest
+    settings = manifest.settings_with(HARMLESS | CHOOSING_MODELS if trust else HARMLESS, own)
+    used = settings.model_dump(mode="json")
+    passed_over = [
+        f"{key}={str(value)[:100]!r}"
+        for key, value in manifest.recorded(CHOOSING_MODELS - given_in(own).keys()).items()
+        if used[key.split(".")[0]][key.split(".")[1]] != value
+    ]
+    if passed_over:
+        notify(
+            f"the recording used {', '.join(passed_over)}. Yours are used instead, unless you add --trust."
+        )
+    return settings
+
+
+async def compare_with_rerun(
+    recording: Recording,
+    own: Settings,
+    notify: Notify,
+    *,
+    trust: bool = False,
+    until: float = math.inf,
+    record: Path | None = None,
+    show: Callable[[Event], None] = lambda _: None,
+) -> Comparison:
+    settings = rerun_settings(recording, own, trust, notify)
+    plan = Plan(recording, until)
+    old = exchanges_in(event for event in Replay(recording, notify) if event.t <= until)
+    requests = [request for _, request in plan.requests]
+    if "agent.instructions" in given_in(own):
+        plan.instruct(
+            settings.agent.instructions, recording.manifest.settings_with(HARMLESS).agent.instructions
+        )
+    voices = {persona.voice for request in requests if (persona := getattr(request, "persona", None))}
+    happened: list[Event] = []
+
+    def emit(event: Event) -> None:
+        happened.append(event)
+        show(event)
+
+    async with open_loader(settings, notify) as loader:
+        engines = await loader.engines(
+            listen=any(isinstance(request, inbox.MicrophoneOpened) for request in requests),
+            optional_voices=sorted(filter(None, voices)) if trust else (),
+        )
+        await rerun(
+            recording, plan, engines, emit, Recorder(record, "rerun", engines) if record else Witness()
+        )
+    return Comparison(old, exchanges_in(happened))

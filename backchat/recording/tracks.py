@@ -1,0 +1,86 @@
+"""WAV files that are laid out on a timeline, and are whole after every `flush`."""
+
+import errno
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from backchat.audio_io import pcm
+from backchat.audio_io.audio import Audio, Resampler, Samples
+
+_HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
+_MOST_SAMPLES = 2**31 - _HEADER.size
+# A stream that is later than this has had a gap. Where it is silent anyway, less is worth correcting.
+GAP_SECONDS = 0.1
+DRIFT_SECONDS = 0.03
+
+
+class TrackFile:
+    """Libraries write a WAV file only from start to end, but sources are mixed into this one anywhere."""
+
+    def __init__(self, path: Path, rate: int) -> None:
+        self.rate = rate
+        self.length = 0
+        self._changed = True
+        self._file = path.open("x+b")
+
+    def mix(self, first: int, samples: Samples) -> None:
+        self.extend(first + len(samples))
+        if not samples.any():
+            return
+        self._changed = True
+        self._file.seek(_HEADER.size + 2 * first)
+        there = pcm.decode(self._file.read(2 * len(samples)), "pcm16")
+        self._file.seek(_HEADER.size + 2 * first)
+        self._file.write(pcm.encode(samples + np.pad(there, (0, len(samples) - len(there))), "pcm16"))
+
+    def extend(self, length: int) -> None:
+        if length > _MOST_SAMPLES:
+            raise OSError(errno.EFBIG, "a WAV file holds no more than 4 GB")
+        self._changed |= length > self.length
+        self.length = max(self.length, length)
+
+    def flush(self) -> None:
+        if not self._changed:
+            return
+        self._changed = False
+        size, rate = 2 * self.length, self.rate
+        self._file.truncate(_HEADER.size + size)  # which fills gaps with silence
+        self._file.seek(0)
+        self._file.write(
+            _HEADER.pack(b"RIFF", 36 + size, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size)
+        )
+        self._file.flush()
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()
+
+
+class Stream:
+    """One source's place in a track."""
+
+    def __init__(self, track: TrackFile) -> None:
+        self.track = track
+        self._resampler = Resampler(track.rate, live=True)
+        self._written = 0
+        self._until = 0.0
+
+    def add(self, audio: Audio, ending_at: float | None = None) -> None:
+        """It follows on from the last piece, unless `ending_at` shows that time has passed between them."""
+        if ending_at is not None:
+            late = ending_at - audio.seconds - self._until
+            if late > GAP_SECONDS or (abs(late) > DRIFT_SECONDS and not audio.samples.any()):
+                self.finish()
+                self._until = max(0.0, self._until + late)
+                self._written = round(self._until * self.track.rate)
+        self._until += audio.seconds
+        self._write(self._resampler.convert(audio))
+
+    def finish(self) -> None:
+        self._write(self._resampler.flush())
+
+    def _write(self, samples: Samples) -> None:
+        self.track.mix(self._written, samples)
+        self._written += len(samples)
