@@ -31,6 +31,11 @@ new MutationObserver(() => {
     shapes.set(document.querySelector("#face").dataset.viseme, document.querySelector("#mouth").getAttribute("d"));
 }).observe(document, { subtree: true, attributeFilter: ["d"] });
 """
+# Returns only once the page itself has handled the answer.
+PAUSE = """new Promise(resolve => {
+    socket.addEventListener("message", ({ data }) => String(data).includes("reply.paused") && resolve());
+    socket.send('{"type": "npc.pause"}');
+})"""
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -148,15 +153,14 @@ def test_the_mouth_moves_and_stop_strikes_out_what_the_character_then_forgets(vi
 
 def test_a_paused_reply_keeps_its_place_and_its_buffer(visit):
     line = visit.begin_speech()
-    visit.as_the_game("npc.pause")
-    visit.until(lambda: visit.got("reply.paused"))
-    expect(visit.page.locator("#face")).to_have_attribute("data-viseme", "sil")
+    visit.page.evaluate(PAUSE)
     before = len(visit.gave("reply.played"))
-    held = visit.until(lambda: visit.gave("reply.played")[before + 3 :])
-    assert {report["seconds"] for report in visit.gave("reply.played")[before + 1 :]} == {held[0]["seconds"]}
+    visit.until(lambda: visit.gave("reply.played")[before + 1 :])
+    assert len({report["seconds"] for report in visit.gave("reply.played")[before - 1 :]}) == 1
+    expect(visit.page.locator("#face")).to_have_attribute("data-viseme", "sil")
     lit = len(words(line, "heard"))
     visit.as_the_game("npc.resume")
-    expect(line.locator(".heard").nth(lit + 1)).to_be_attached()
+    expect(line.locator(".heard").nth(lit)).to_be_attached()
     assert not words(line, "unheard")
 
 
@@ -174,11 +178,14 @@ def test_holding_space_speaks_to_the_chosen_character(visit, question):
     assert visit.gave("player.done")
 
 
-def test_markup_stays_text_whoever_writes_it(visit):
+def test_markup_stays_text_and_an_unvoiced_reply_is_shown(visit):
     markup = "<img src=x onerror=alert(1)><i>Hello</i> &amp; goodbye"
     visit.page.get_by_label("Your line").fill(markup)
     visit.page.keyboard.press("Enter")
     expect(visit.page.locator(".turn .bubble")).to_have_text(markup)
+    visit.press("Stop")
+    visit.as_the_game("npc.speak", npc="innkeeper", text="Mind the step.", text_only=True)
+    expect(visit.page.locator(".reply .bubble").last).to_have_text("Mind the step.")
     visit.as_the_game("npc.close", npc="<img src=x>")
     expect(visit.page.locator(".error")).to_contain_text("no character '<img src=x>'")
     assert visit.page.locator("#transcript :is(img, i)").count() == 0

@@ -91,7 +91,7 @@ function onMessage(message) {
 function onFace(npc) {
   const { name, hue } = cast.member(npc);
   document.body.style.setProperty("--hue", hue);
-  $("line").placeholder = canType ? `Say something to ${name}` : "This server only listens: use the microphone";
+  $("line").placeholder = canType ? `Write to ${name}` : "This server only listens: use the microphone";
   stop();
   microphone.turnTo(npc);
 }

@@ -81,7 +81,7 @@ export class Replies {
   #keepUp() {
     for (const reply of this.#replies.values()) {
       if (reply.done && reply.playback.drained) {
-        reply.line.finish();
+        reply.line.finish(reply.text);
         this.#replies.delete(reply.id);
       } else if (!reply.done && this.#context.state === "running") {
         this.#report(reply);

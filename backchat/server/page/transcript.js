@@ -79,13 +79,21 @@ class SpokenLine {
     this.#mark(({ at, until }) => (seconds <= at ? "coming" : seconds < until ? "sounding" : "heard"));
   }
 
-  finish() {
+  finish(text) {
+    this.#addRest(text);
     this.#mark(() => "heard");
     this.#entry.dataset.state = "finished";
   }
 
-  /** `text` is all that was to be spoken, whose end may not have been voiced yet. */
   cut(seconds, text = "") {
+    this.#addRest(text);
+    this.#mark(({ at, until }) => ((at + until) / 2 <= seconds ? "heard" : "unheard"));
+    this.#outcome.textContent = "interrupted";
+    this.#entry.dataset.state = "interrupted";
+  }
+
+  /** Adds the words that were never voiced: the end of a cut reply, or all of a text-only one. */
+  #addRest(text) {
     let shown = 0;
     for (const { word } of this.#words) {
       const found = text.indexOf(word, shown);
@@ -93,9 +101,6 @@ class SpokenLine {
     }
     const rest = text.slice(shown).trim();
     if (rest) this.addWords(rest.split(/\s+/).map((word) => ({ word, at: Infinity, until: Infinity })));
-    this.#mark(({ at, until }) => ((at + until) / 2 <= seconds ? "heard" : "unheard"));
-    this.#outcome.textContent = "interrupted";
-    this.#entry.dataset.state = "interrupted";
   }
 
   #mark(stateOf) {
