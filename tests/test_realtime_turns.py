@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from backchat.audio_io import pcm
+from backchat.pipeline.actions import Call
 from tests import fakes
-from tests.clients.faked import MONTHS, call, heard, said
+from tests.clients.faked import MONTHS, WEATHER, call, heard, said
 from tests.clients.strict import message, realtime
 from tests.fakes import sound_of
 from tests.serving import fake_server
@@ -113,6 +114,18 @@ async def test_a_commit_ends_a_detected_turn_early_and_asks_for_nothing():
         assert client.turns == ["Take me to the"] and not models.llm.prompts
         await client.speak(sound_of("mill."))
         await client.listen_for("response.done")
+
+
+@in_virtual_time
+async def test_a_client_has_time_to_take_in_the_end_of_a_turn_before_a_function_is_called():
+    async with call(lambda _: [Call("weather", '{"city": "Oslo"}')]) as (client, _):
+        await client.update(tools=[WEATHER])
+        await client.speak(sound_of("Is it raining?"))
+        stopped = await client.listen_for(STOPPED)
+        await client.send("session.update", session={})
+        called = await client.listen_for("response.function_call_arguments.done")
+    assert client.times[called["event_id"]] - client.times[stopped["event_id"]] == pytest.approx(0.2)
+    assert client.kinds()[-2:] == ["response.done", "session.updated"]
 
 
 @in_virtual_time

@@ -21,14 +21,8 @@ from backchat.server.realtime.config import Config, Label
 from backchat.server.realtime.input_buffer import InputBuffer
 from backchat.server.realtime.items import MOST_ITEMS, Item, Items, decode_audio, read_item
 from backchat.server.realtime.response import Response
-from backchat.server.realtime.vocabulary import (
-    CHARACTER,
-    Lenient,
-    error_event,
-    new_id,
-    server_event,
-    validated,
-)
+from backchat.server.realtime.sender import Sender
+from backchat.server.realtime.vocabulary import CHARACTER, Lenient, new_id, validated
 from backchat.server.session import Services, Session
 
 # The protocol has no pause, so this is also how long a reply sounds on after it has been paused.
@@ -55,6 +49,7 @@ class RealtimeSession(Session):
     def __init__(self, services: Services, model: str | None) -> None:
         super().__init__("realtime", services)
         self.line.can_pause = False
+        self._send = Sender(self.outbox)
         self._id = new_id("sess")
         self._config = Config(
             instructions=self.settings.agent.instructions, model=(model or "gpt-realtime")[:256]
@@ -95,7 +90,7 @@ class RealtimeSession(Session):
                 await work
         except Refusal as refusal:
             self.metrics.errors.labels(refusal.code).inc()
-            self.outbox.add(error_event(refusal, event.get("event_id")))
+            self._send.refuse(refusal, event.get("event_id"))
 
     def lead(self) -> float:
         """Only a reply that may have to pause for a murmur is paced. Any other goes out as it is made."""
@@ -119,7 +114,7 @@ class RealtimeSession(Session):
         elif isinstance(event, events.Error) and event.code == "recognition_failed":
             self._buffer.fail(event.message)
         elif isinstance(event, events.Error) and event.reply is None:
-            self.outbox.add(error_event(Refusal(event.code, event.message)))
+            self._send.refuse(Refusal(event.code, event.message))
             for refused in [response for response in self._responses if response.id == event.id]:
                 self._retire(refused, played=False)
         elif (reply := getattr(event, "reply", None)) is not None:
@@ -137,9 +132,6 @@ class RealtimeSession(Session):
 
     def send_lips(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None:
         """Some clients take an event of an unknown type for an error."""
-
-    def _send(self, kind: str, /, **fields: Any) -> None:
-        self.outbox.add(server_event(kind, **fields))
 
     def _describe(self, kind: str) -> None:
         self._send(kind, session={"id": self._id, "object": "realtime.session"} | self._config.shown())
