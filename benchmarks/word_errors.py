@@ -1,0 +1,45 @@
+"""Word error rates, and the transcripts of Whisper on its whole 30 s window to compare with."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import soxr
+
+from backchat.audio_io.audio import LISTENING_RATE
+from benchmarks.caller import RATE, load_clip
+
+# Whisper leaves these out, and is not wrong to.
+_FILLERS = {"um", "uh", "hmm"}
+
+
+def error_rate(said: Sequence[str], heard: Sequence[str]) -> float:
+    """In percent."""
+    errors = sum(_edits(_words(a), _words(b)) for a, b in zip(said, heard, strict=True))
+    return round(100 * errors / sum(len(_words(text)) for text in said), 1)
+
+
+def whole_window(model: Path, clips: Sequence[Path]) -> list[str]:
+    from faster_whisper import WhisperModel
+
+    whisper = WhisperModel(str(model), device="cpu", compute_type="int8")
+    texts = []
+    for clip in clips:
+        samples = np.pad(soxr.resample(load_clip(clip), RATE, LISTENING_RATE), LISTENING_RATE // 4)
+        segments, _ = whisper.transcribe(samples, beam_size=1, temperature=0, without_timestamps=True)
+        texts.append("".join(segment.text for segment in segments).strip())
+    return texts
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in re.findall(r"[\w']+", text.lower()) if word not in _FILLERS]
+
+
+def _edits(said: list[str], heard: list[str]) -> int:
+    row = list(range(len(heard) + 1))
+    for count, word in enumerate(said, 1):
+        above, row = row, [count]
+        for at, other in enumerate(heard):
+            row.append(min(above[at] + (word != other), above[at + 1] + 1, row[at] + 1))
+    return row[-1]
