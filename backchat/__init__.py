@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from backchat import events
     from backchat.api.agent import Agent
+    from backchat.api.batch import bake
     from backchat.api.conversation import Conversation
+    from backchat.api.llm import Generation, Llm
     from backchat.api.orpheus import Orpheus
     from backchat.audio_io.audio import Audio
     from backchat.config.loading import load_settings
@@ -19,10 +21,13 @@ __all__ = [
     "Audio",
     "BackchatError",
     "Conversation",
+    "Generation",
     "InputError",
+    "Llm",
     "Orpheus",
     "Settings",
     "Speech",
+    "bake",
     "events",
     "load_settings",
 ]
@@ -33,10 +38,13 @@ _HOMES = {
     "Audio": "audio_io.audio",
     "BackchatError": "errors",
     "Conversation": "api.conversation",
+    "Generation": "api.llm",
     "InputError": "errors",
+    "Llm": "api.llm",
     "Orpheus": "api.orpheus",
     "Settings": "config.settings",
     "Speech": "pipeline.speech",
+    "bake": "api.batch",
     "load_settings": "config.loading",
 }
 

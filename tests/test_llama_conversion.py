@@ -7,10 +7,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from backchat import InputError
+from backchat import InputError, Llm, load_settings
 from backchat.config.settings import LlmSettings
 from backchat.engines.llama import files
 from backchat.engines.llama.chat import LlamaChat
@@ -137,3 +137,51 @@ def test_a_missing_or_truncated_shard_is_reported(checkpoint):
     shard.unlink()
     with pytest.raises(InputError, match="does not hold"):
         convert(checkpoint[0])
+
+
+def test_a_weights_file_and_a_config_elsewhere_can_be_named(checkpoint, tmp_path):
+    folder, store = checkpoint[0], ModelStore(tmp_path / "cache", print)
+    expected = convert(folder).read_bytes()
+    config = (folder / "config.json").rename(tmp_path / "shape.json")
+    for model in (folder, folder / "model-00002-of-00002.safetensors"):
+        named = LlmSettings(model=str(model), config=config, precision="f32")
+        assert files.fetch(store, named).read_bytes() == expected
+    config.write_text("{")
+    with pytest.raises(InputError, match=r"shape\.json is not a JSON object"):
+        files.fetch(store, named)
+
+
+@pytest.mark.slow
+async def test_it_gives_transformers_logits_past_position_2000(checkpoint):
+    import torch
+    from transformers import AutoTokenizer, LlamaForCausalLM
+
+    folder = checkpoint[0]
+    shards = {name: path.name for path in folder.glob("*.safetensors") for name in load_file(path)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    config = json.loads((folder / "config.json").read_text())
+    published = config | {
+        "max_position_embeddings": 131_072,
+        "rope_scaling": ROPE | {"original_max_position_embeddings": 8192},
+    }
+    text = "".join(np.random.default_rng(0).choice(list("abcdefghij"), 2600))
+    tokens = torch.tensor([AutoTokenizer.from_pretrained(folder)(text).input_ids])
+
+    def reference(config):
+        (folder / "config.json").write_text(json.dumps(config))
+        with torch.no_grad():
+            return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits[0].numpy()
+
+    unscaled, expected = reference(published | {"rope_scaling": None}), reference(published)
+    named = {
+        "llm.model": folder,
+        "llm.precision": "f32",
+        "llm.context": 4096,
+        "runtime.model_dir": folder.parent / "cache",
+    }
+    async with Llm(load_settings(named)) as llm:
+        for position in (2001, 2300, 2600):
+            logits = await llm.logits(text[:position], raw=True)
+            print(position, abs(logits - expected[position]).max(), abs(logits - unscaled[position]).max())
+            assert logits == pytest.approx(expected[position], abs=0.03)
+            assert logits != pytest.approx(unscaled[position], abs=0.15)

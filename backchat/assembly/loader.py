@@ -18,6 +18,8 @@ from backchat.config.settings import Settings, TtsSettings
 from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama import files as llama_files
 from backchat.engines.llama.chat import LlamaChat
+from backchat.engines.llama.engine import LlamaEngine
+from backchat.engines.llama.text import LlamaText
 from backchat.engines.moshi import files as moshi_files
 from backchat.engines.orpheus import files as orpheus_files
 from backchat.engines.orpheus.backbone import Backbone
@@ -28,7 +30,7 @@ from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.errors import BackchatError, InputError, Notify, PromptTooLong
 from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Message, Voice
+from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Message, TextModel, Voice
 from backchat.pipeline.line import render_line
 from backchat.pipeline.voices import Voices
 from backchat.threads import in_thread
@@ -44,6 +46,7 @@ class _Closable(Protocol):
 
 
 E = TypeVar("E", bound=_Closable)
+L = TypeVar("L", bound=LlamaEngine)
 
 
 @dataclass(frozen=True)
@@ -94,19 +97,24 @@ class Loader:
         store = ModelStore(settings.runtime.model_dir, lambda _: None, "look")
         return await in_thread(partial(needs.identities, settings, store))
 
-    async def llm(self) -> LanguageModel:
+    async def text_model(self) -> TextModel:
+        return await self._language_model(LlamaText)
+
+    async def _language_model(self, local: type[L]) -> L | RemoteLlm:
         settings = self._settings.llm
-        llm: LanguageModel
         if settings.url:
-            llm = remote = RemoteLlm(settings)
+            remote = RemoteLlm(settings)
             self._closing.push_async_callback(remote.aclose)
             await remote.connect()
-        else:
-            # On a laptop the CPU is no surprise, so only an `auto` that was spelled out is worth a notice.
-            notify = self._notify if "device" in settings.model_fields_set else None
-            gpu = placement.llama_gpu("llm.device", settings.device, notify)
-            path = await in_thread(partial(llama_files.fetch, self._store, settings))
-            llm = await self._load(partial(LlamaChat, path, settings, self._threads, self._gate, gpu))
+            return remote
+        # On a laptop the CPU is no surprise, so only an `auto` that was spelled out is worth a notice.
+        notify = self._notify if "device" in settings.model_fields_set else None
+        gpu = placement.llama_gpu("llm.device", settings.device, notify)
+        path = await in_thread(partial(llama_files.fetch, self._store, settings))
+        return await self._load(partial(local, path, settings, self._threads, self._gate, gpu))
+
+    async def llm(self) -> LanguageModel:
+        llm = await self._language_model(LlamaChat)
         try:
             await llm.prepare([Message("system", self._settings.agent.instructions)])
         except PromptTooLong as error:
@@ -117,6 +125,9 @@ class Loader:
         """The default voice alone."""
         settings = self._settings.tts
         return await (self.piper(settings) if settings.engine == "piper" else self._orpheus())
+
+    async def voices(self) -> Voices:
+        return await self._voices(self._settings.tts, ())
 
     async def _voices(self, settings: TtsSettings, optional: Sequence[str]) -> Voices:
         if settings.engine == "orpheus":

@@ -176,6 +176,48 @@ def say(
     asyncio.run(say(settings, text, output_file))
 
 
+def _for_batch(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Many lines at once", **options)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="A user's message; - reads standard input.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Go on from the prompt, with no chat template.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Sets llm.seed.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Sets llm.temperature; 0 is greedy.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sets llm.top_p.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Sets llm.max_tokens.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text; may repeat.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the text and timings as JSON.")] = False,
+    batch: Annotated[Path | None, _for_batch(metavar="FILE.jsonl", help="A prompt on each line.")] = None,
+    folder: Annotated[
+        Path | None, _for_batch("--output", metavar="DIR", help="For the results.", show_default="FILE-baked")
+    ] = None,
+    audio: Annotated[bool, _for_batch("--audio", help="Also speak each text into a WAV file.")] = False,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Run the LLM alone, on one prompt or on a file of them."""
+    flags = {"seed": seed, "temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}
+    settings = _settings(config, preset, sets, {f"llm.{name}": value for name, value in flags.items()})
+    if (prompt is None) == (batch is None):
+        raise InputError("give either a prompt or --batch FILE.jsonl")
+    if batch is None and (folder or audio):
+        raise InputError("--output and --audio go with --batch")
+    from backchat.api.request import Options
+    from backchat.cli import generate as command
+
+    options = Options(system=system, raw=raw, stop=stop or ())
+    if batch:
+        folder = folder or batch.parent / f"{batch.stem}-baked"
+        baking = command.generate_batch(settings, batch, folder, options, audio=audio, as_json=as_json)
+        raise typer.Exit(asyncio.run(baking))
+    asyncio.run(command.generate(settings, prompt or "", options, as_json=as_json))
+
+
 @app.command()
 def demo(
     output_file: Annotated[

@@ -22,7 +22,7 @@ FIELDS: dict[str, FieldInfo] = {
     if section in Settings.model_fields
     for name, field in model.model_fields.items()
 }
-_PATHS = {"runtime.model_dir", "server.characters", "server.certificate", "server.private_key"}
+_PATHS = {"llm.config", "runtime.model_dir", "server.characters", "server.certificate", "server.private_key"}
 _PREFIX = "BACKCHAT_"
 _VARIABLES = {_PREFIX + key.replace(".", "_").upper(): key for key in FIELDS}
 

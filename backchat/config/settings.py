@@ -105,6 +105,7 @@ class Sampling(Section):
 
 class LlmSettings(Sampling):
     model: str | None = None
+    config: UserPath | None = None
     url: HttpUrl | None = None
     api_key: SecretStr | None = None
     context: int = Field(default=2048, ge=64, le=2**20)

@@ -1,12 +1,13 @@
 """An LLM behind an OpenAI-compatible server, such as Ollama, llama-server or vLLM."""
 
+import copy
 import json
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import httpx
 
@@ -14,7 +15,16 @@ from backchat.config.settings import LlmSettings
 from backchat.errors import BackchatError, InputError, PromptTooLong, suggest
 from backchat.pipeline.actions import Action, Call, callable_now
 from backchat.pipeline.gate import Deadline
-from backchat.pipeline.interfaces import PLAIN, Message, Options, Usage, Written, alternating, check_room
+from backchat.pipeline.interfaces import (
+    PLAIN,
+    Message,
+    Options,
+    Prompt,
+    Usage,
+    Written,
+    alternating,
+    check_room,
+)
 
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(120, connect=5)
@@ -71,6 +81,17 @@ class RemoteLlm:
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         check_room(_estimate_tokens(messages, options.actions), self._settings, preparing=True)
+
+    async def write(self, prompt: Prompt, settings: LlmSettings) -> AsyncGenerator[Written, None]:
+        if isinstance(prompt, str):
+            raise InputError(f"a raw prompt needs a local model, and not {self._where}")
+        check_room(_estimate_tokens(prompt, ()), settings)
+        sampling_so = copy.copy(self)
+        sampling_so._settings = settings
+        return sampling_so._reply(prompt, PLAIN)
+
+    async def logits(self, prompt: Prompt) -> NoReturn:
+        raise InputError(f"logits need a local model, and not {self._where}")
 
     async def aclose(self) -> None:
         await self._client.aclose()

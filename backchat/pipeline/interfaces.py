@@ -3,9 +3,12 @@
 Cancelling a call withdraws its work from the engine.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from backchat.audio_io.audio import Samples
 from backchat.config.settings import LlmSettings
@@ -67,14 +70,16 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     Nothing is joined to the end of a message with calls, since their results come between.
     """
     merged: list[Message] = []
+    joint = " "
     for message in messages:
         if not (text := message.text.strip()) and not message.calls:
             continue
         if message.role == "assistant" and all(earlier.role == "system" for earlier in merged):
             merged.append(Message("user", "..."))  # the character spoke first
         if merged and merged[-1].role == message.role and not merged[-1].calls:
-            text = f"{merged.pop().text} {text}".rstrip()
+            text = f"{merged.pop().text}{joint}{text}".rstrip()
         merged.append(Message(message.role, text, message.calls))
+        joint = "\n" if message.text.endswith("\n") else " "
     return merged
 
 
@@ -101,6 +106,20 @@ class LanguageModel(Protocol):
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         """Get ready, when there is nothing more urgent, for a user's turn after these messages."""
+
+
+Prompt = str | Sequence[Message]
+"""Raw text to go on from, or a chat."""
+
+
+class TextModel(Protocol):
+    """The LLM outside a conversation."""
+
+    async def write(self, prompt: Prompt, settings: LlmSettings) -> AsyncGenerator[Written, None]:
+        """Like `LanguageModel.generate`, with the sampling and token limit of `settings`."""
+
+    async def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """The scores of the token that comes next."""
 
 
 class Voice(Protocol):

@@ -3,20 +3,17 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from cachetools import LRUCache, cached
 
 from backchat.config.settings import LlmSettings
+from backchat.engines.llama.engine import LlamaEngine
 from backchat.engines.llama.intent import IntentPrompt, Question
-from backchat.engines.llama.native import Model
 from backchat.engines.llama.reply import Reply
-from backchat.engines.llama.scheduler import Scheduler
 from backchat.engines.llama.template import ChatTemplate
 from backchat.engines.llama.wording import as_text
-from backchat.errors import InputError
 from backchat.pipeline.actions import Action, callable_now
 from backchat.pipeline.gate import Deadline, Gate, Rank, Worker
 from backchat.pipeline.interfaces import PLAIN, Message, Options, Written, check_room
@@ -27,32 +24,19 @@ ASKED_BELOW = 2_000_000_000
 """A smaller model that has made no call is asked what the user wanted. A larger one may have had reasons."""
 
 
-class LlamaChat:
+class LlamaChat(LlamaEngine):
     def __init__(
         self, path: Path, settings: LlmSettings, threads: int, gate: Gate, gpu: int | None = None
     ) -> None:
-        self._settings = settings
-        with ExitStack() as undo:
-            self.model = Model(path, gpu)
-            undo.callback(self.model.close)
-            if settings.context > self.model.trained_context:
-                raise InputError(
-                    f"llm.context is {settings.context}, but {path} holds only {self.model.trained_context}"
-                )
-            self.template = ChatTemplate(self.model)
-            self.scheduler = Scheduler(
-                self.model, settings.context, settings.slots, threads, gate, memory=settings.cache_mb * 10**6
-            )
-            undo.pop_all()
-        self._tokenizer = Worker("tokenizer", Gate())
+        super().__init__(path, settings, threads, gate, gpu)
         # Through the gate, so that a crowd of characters being opened takes no core from a reply.
         self._preparer = Worker("preparer", gate)
         self._reading: list[asyncio.Event] = []
         self._intent = cached(LRUCache(32), key=_identity, lock=threading.Lock())(self._make_intent)
         self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
 
-    def __str__(self) -> str:
-        return str(self.model)
+    def _read_model(self) -> None:
+        self.template = ChatTemplate(self.model)
 
     async def generate(
         self, messages: Sequence[Message], deadline: Deadline, options: Options = PLAIN
@@ -93,10 +77,8 @@ class LlamaChat:
         )
 
     def close(self) -> None:
-        self._tokenizer.close()
         self._preparer.close()
-        self.scheduler.close()
-        self.model.close()
+        super().close()
 
     def _openings(self, messages: Sequence[Message], options: Options) -> tuple[list[int], list[int]]:
         """Of the intent prompt, if there will be one, and of the conversation."""

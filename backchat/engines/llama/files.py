@@ -40,8 +40,26 @@ def _layout(quantisation: str | None = None) -> Layout:
     )
 
 
+def _checkpoint_beside(weights: Path, *, with_config: bool) -> list[Path]:
+    """A file of weights stands for its checkpoint: all its shards, and the files in its folder."""
+    listing = [path.name for path in weights.parent.iterdir()]
+    names = choose_checkpoint(listing, with_config=with_config, weights=weights.name)
+    if not names:
+        needed = "tokenizer.json" + " and config.json (llm.config names one elsewhere)" * with_config
+        raise InputError(f"llm.model: {weights} needs its other shards, if any, beside it, with {needed}")
+    return [weights.with_name(name) for name in names]
+
+
 def fetch(store: ModelStore, settings: LlmSettings) -> Path:
-    if settings.model:
+    config = settings.config
+    if config and not config.is_file():
+        raise InputError(f"llm.config: there is no file {config}")
+    if config:
+        layout = Layout("model.safetensors and tokenizer.json", partial(choose_checkpoint, with_config=False))
+        files = store.files("llm.model", settings.model, layout) if settings.model else []
+        if not files or files[-1].suffix != ".safetensors":
+            raise InputError("llm.config goes with an llm.model in safetensors; a GGUF holds its own")
+    elif settings.model:
         files = store.files("llm.model", *locate(settings.model))
     else:
         fallback = partial(store.files, "llm.model", FALLBACK_REPO, _layout())
@@ -50,13 +68,12 @@ def fetch(store: ModelStore, settings: LlmSettings) -> Path:
     if files[-1].suffix != ".safetensors":
         return files[-1]
     if len(files) == 1:
-        raise InputError(
-            f"llm.model: name the folder that holds {files[0]}, since its other files are needed too"
-        )
+        files = _checkpoint_beside(files[0], with_config=config is None)
 
     def convert(folder: Path) -> None:
         from backchat.engines.llama.convert import write_gguf
 
-        write_gguf(Checkpoint(files), folder / "model.gguf", settings.precision)
+        write_gguf(Checkpoint(files, config), folder / "model.gguf", settings.precision)
 
-    return store.converted(f"{name_of(files[-1].parent)}-{settings.precision}", files, convert) / "model.gguf"
+    label = f"{name_of(files[-1].parent)}-{settings.precision}"
+    return store.converted(label, [config, *files] if config else files, convert) / "model.gguf"

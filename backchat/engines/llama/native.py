@@ -92,6 +92,15 @@ class Model:
             raise ModelsClosed
         return self._open_vocabulary
 
+    def require_text(self) -> None:
+        """llama.cpp aborts when it is asked to tokenize with no tokenizer, or to decode before encoding."""
+        if llama_cpp.llama_vocab_type(self._vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise InputError(f"{self.path} is not a model that generates text: it has no tokenizer")
+        if llama_cpp.llama_model_has_encoder(self.handle):
+            raise InputError(
+                f"{self.path} is not a model that generates text from a prompt: it is an encoder"
+            )
+
     def metadata(self, key: str) -> str:
         value = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))

@@ -243,7 +243,10 @@ class Scheduler:
                 self._finish(stream, error)
 
     def _sample(self, stream: _Stream, row: int) -> None:
+        began = time.perf_counter()
         token = stream.sampler(self._context, row) if stream.sampler else None
+        if stream.made:
+            stream.spent.generation += time.perf_counter() - began
         if token is not None:
             stream.tokens.append(token)
             stream.made += 1

@@ -1,0 +1,162 @@
+"""Bakes a file of prompts into texts, and into speech if wanted."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Unpack
+
+from filelock import FileLock, Timeout
+
+from backchat.api.batch_files import RESULTS, Line, Result, Results, digest, read_batch
+from backchat.api.llm import Writing
+from backchat.api.request import SAMPLING, Options, Request
+from backchat.assembly.loader import open_loader
+from backchat.audio_io.files import FILE_RATE
+from backchat.config.loading import load_settings
+from backchat.config.settings import Settings
+from backchat.errors import InputError, describe
+from backchat.pipeline.interfaces import TextModel
+from backchat.pipeline.line import render_line
+from backchat.pipeline.voices import Voices
+
+SLOTS = 8
+
+
+@dataclass
+class Baked:
+    """How far a batch has got. `problems` says what is wrong with each bad line, by its number."""
+
+    total: int
+    made: int = 0
+    skipped: int = 0
+    problems: dict[int, str] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    """Filled at the end, in the order of the batch."""
+
+
+async def bake(
+    file: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    settings: Settings | None = None,
+    *,
+    audio: bool = False,
+    on_progress: Callable[[Baked], None] = lambda _: None,
+    on_notice: Callable[[str], None] | None = None,
+    **defaults: Unpack[Options],
+) -> Baked:
+    """Generate each line of a JSON Lines `file` into `folder`, skipping those that are there already.
+
+    `defaults` apply to lines that do not give their own. A bad line does not stop the others.
+    """
+    settings = settings or load_settings()
+    if "slots" not in settings.llm.model_fields_set:
+        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
+    Request.checked({"prompt": "?", **defaults})  # one error, and not one for every line
+    lines, problems = read_batch(Path(file), defaults)
+    progress = Baked(len(lines) + len(problems), problems=problems)
+    with _claimed(Path(folder), Path(file)) as results:
+        oven = _Oven(settings, results, progress, on_progress, audio=audio)
+        waiting = {number: line for number, line in lines.items() if not oven.is_done(line)}
+        progress.skipped = len(lines) - len(waiting)
+        on_progress(progress)
+        try:
+            if waiting:
+                await oven.run(waiting, on_notice or logging.getLogger("backchat").warning)
+        finally:
+            results.tidy([line.id for line in lines.values()])
+    progress.results = [results.by_id[line.id] for n, line in lines.items() if n not in problems]
+    return progress
+
+
+@contextmanager
+def _claimed(folder: Path, file: Path) -> Iterator[Results]:
+    if (folder / RESULTS).exists() and file.samefile(folder / RESULTS):
+        raise InputError(f"the results would overwrite {file}: name another output folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another batch is being baked into {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from error
+    with lock:
+        yield Results(folder)
+
+
+class _Oven:
+    def __init__(
+        self,
+        settings: Settings,
+        results: Results,
+        progress: Baked,
+        report: Callable[[Baked], None],
+        *,
+        audio: bool,
+    ) -> None:
+        self._settings = settings
+        self._results = results
+        self._progress = progress
+        self._report = report
+        self._audio = audio
+
+    def is_done(self, line: Line) -> bool:
+        if not (result := self._written(line)) or not self._audio:
+            return bool(result)
+        return result.get("spoken") == self._speaking(line) and self._results.audio_path(line.id).is_file()
+
+    async def run(self, waiting: dict[int, Line], notify: Callable[[str], None]) -> None:
+        async with open_loader(self._settings, notify) as loader:
+            model = await loader.text_model()
+            voices = await loader.voices() if self._audio else None
+            queue = iter(waiting.items())
+
+            async def work() -> None:
+                for number, line in queue:
+                    try:
+                        await self._bake(line, model, voices)
+                        self._progress.made += 1
+                    except* InputError as error:
+                        self._progress.problems[number] = describe(error)
+                    self._report(self._progress)
+
+            # With more lines than slots under way, the model stays busy while some are being spoken.
+            workers = [
+                asyncio.create_task(work()) for _ in range(self._settings.llm.slots * (1 + self._audio))
+            ]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+                await asyncio.wait(workers)
+
+    async def _bake(self, line: Line, model: TextModel, voices: Voices | None) -> None:
+        voice = voices.get(line.voice) if voices else None
+        if not (result := self._written(line)):
+            generation = await Writing(model, self._settings, line).finish()
+            result = {"id": line.id, **asdict(generation), "asked": self._asking(line)}
+            self._results.add(result)
+        if voice:
+            self._results.save_audio(line.id, await render_line(voice, result["text"], FILE_RATE))
+            name = self._results.audio_path(line.id).name
+            self._results.add(result | {"audio": name, "spoken": self._speaking(line)})
+
+    def _written(self, line: Line) -> Result | None:
+        result = self._results.by_id.get(line.id)
+        return result if result and result.get("asked") == self._asking(line) else None
+
+    def _asking(self, line: Line) -> str:
+        """Changes with whatever would change the line's text."""
+        prompt = line.worded(self._settings)
+        words = prompt if isinstance(prompt, str) else [(turn.role, turn.text) for turn in prompt]
+        return digest(
+            [words, line.stop, line.sampling(self._settings.llm).model_dump(include={*SAMPLING, "model"})]
+        )
+
+    def _speaking(self, line: Line) -> str:
+        tts = self._settings.tts
+        return digest([tts.engine, tts.model, line.voice or tts.voice, tts.speed, tts.seed])

@@ -1,0 +1,42 @@
+"""A text model, loaded with the thread that runs it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from backchat.config.settings import LlmSettings
+from backchat.engines.llama.native import Model
+from backchat.engines.llama.scheduler import Scheduler
+from backchat.errors import InputError
+from backchat.pipeline.gate import Gate, Worker
+
+
+class LlamaEngine:
+    def __init__(
+        self, path: Path, settings: LlmSettings, threads: int, gate: Gate, gpu: int | None = None
+    ) -> None:
+        self._settings = settings
+        with ExitStack() as undo:
+            self.model = Model(path, gpu)
+            undo.callback(self.model.close)
+            self.model.require_text()
+            if settings.context > self.model.trained_context:
+                raise InputError(
+                    f"llm.context is {settings.context}, but {path} holds only {self.model.trained_context}"
+                )
+            self._read_model()
+            self.scheduler = Scheduler(
+                self.model, settings.context, settings.slots, threads, gate, memory=settings.cache_mb * 10**6
+            )
+            undo.pop_all()
+        self._tokenizer = Worker("tokenizer", Gate())
+
+    def __str__(self) -> str:
+        return str(self.model)
+
+    def _read_model(self) -> None:
+        """A subclass's chance to refuse the model before its cache is allocated."""
+
+    def close(self) -> None:
+        self._tokenizer.close()
+        self.scheduler.close()
+        self.model.close()
