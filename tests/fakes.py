@@ -203,7 +203,9 @@ class Call:
 
 
 @asynccontextmanager
-async def phone(answer="Very good.", overrides=None, text_stages=(), speech_stages=(), **models):
+async def phone(
+    answer="Very good.", overrides=None, text_stages=(), speech_stages=(), witness=None, **models
+):
     call = Call(answer, overrides, **models)
 
     async def collect():
@@ -211,7 +213,9 @@ async def phone(answer="Very good.", overrides=None, text_stages=(), speech_stag
             call.events.append(event)
 
     devices = nullcontext((call, call.loudspeaker))
-    async with open_conversation(call.engines, lambda _: devices, text_stages, speech_stages) as conversation:
+    async with open_conversation(
+        call.engines, lambda _: devices, text_stages, speech_stages, witness and witness(call.engines)
+    ) as conversation:
         call.conversation = conversation
         collecting = asyncio.create_task(collect())
         yield call

@@ -212,4 +212,6 @@ class CharacterState:
     def _summarise(self) -> None:
         if self.history.leaving and not self._summarising:
             self._summarising = True
-            self._ledger.decide(Summarise(self.name, self.history.summary, tuple(self.history.leaving)))
+            self._ledger.decide(
+                Summarise(self.name, self.persona.name, self.history.summary, tuple(self.history.leaving))
+            )

@@ -36,6 +36,7 @@ class Summarise:
     """When the LLM is idle, fold these entries into the summary."""
 
     character: str
+    name: str
     summary: str
     entries: tuple[Entry, ...]
 

@@ -9,8 +9,8 @@ from backchat.pipeline.actions import Call
 from backchat.pipeline.interfaces import Message
 
 UNNAMED = "player"
-GAME_RULE = "Lines in [square brackets] tell you what is happening. Reply only with the words that you say."
 _NO_BRACKETS = str.maketrans("[]［］", "()()")
+_NO_QUOTES = str.maketrans('"“”', "'''")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ class Prompt:
     @property
     def messages(self) -> list[Message]:
         earlier = self.summary and f"What you remember from earlier: {self.summary}"
-        system = "\n".join(filter(None, [self.instructions, GAME_RULE if self.in_game else None, earlier]))
-        messages = [Message("system", system)]
+        messages = [Message("system", "\n".join(filter(None, [self.instructions, earlier])))]
         has_names = any(entry.speaker not in ("", UNNAMED) for entry in self.entries)
         for entry in self.entries:
             last = messages[-1]
@@ -66,10 +65,8 @@ class Prompt:
                 messages.append(Message("assistant", entry.text))
             elif not self.in_game:
                 messages.append(Message("user", f"[{entry.text}]" if entry.kind == "note" else entry.text))
-            elif last.role == "user":
-                messages[-1] = Message("user", f"{last.text}\n{as_line(entry, has_names)}")
             else:
-                messages.append(Message("user", as_line(entry, has_names)))
+                messages.append(Message("user", f"{as_line(entry, has_names)}\n", words=entry.text))
         return messages
 
     def answering(self, cue: Entry | None) -> "Prompt":
@@ -100,7 +97,10 @@ def as_line(entry: Entry, with_speaker: bool = True) -> str:
     if entry.kind == "note":
         return f"[{text}]"
     speaker = " ".join(entry.speaker.split()).translate(_NO_BRACKETS)
-    return f"{speaker}: {text}" if with_speaker and speaker else text
+    if not (with_speaker and speaker):
+        return text
+    # Given "Ann: Hello", a small model is apt to go on with Ann's part of the script.
+    return f'{speaker} says: "{text.translate(_NO_QUOTES)}"'
 
 
 def _opens_exchange(before: Entry, entry: Entry) -> bool:

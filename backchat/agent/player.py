@@ -163,10 +163,10 @@ class Player:
     def _end_turn(self, entry: Entry | None = None) -> None:
         self._discard_draft()
         self.tracker.end_turn()
-        now = self.tracker.now
+        closed = signals.TurnClosed(self.opened.microphone, self.tracker.now)
         self._ledger.decide(
             events.UserSpeaking(self._ledger.t, self.opened.player, False, **self._labels),
-            signals.TurnClosed(now, entry.id, entry.text) if entry else signals.TurnClosed(now),
+            replace(closed, entry=entry.id, text=entry.text) if entry else closed,
         )
 
     def _discard_draft(self) -> None:

@@ -132,7 +132,7 @@ class Reply:
             return
         scripted = isinstance(self._order.source, str)
         if persona.name and not scripted:
-            text = text.through(partial(_without_label, f"{persona.name}:"))
+            text = text.through(partial(_own_words, persona.name))
         hurried = persona.medium == "speech" and not scripted
         clauses = clauses_of(text, mouth.first_clause_words if hurried else 0)
         for text_stage in mouth.text_stages:
@@ -166,13 +166,15 @@ async def _exactly(line: str) -> AsyncIterator[Written]:
     yield line
 
 
-async def _without_label(label: str, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
-    """Having read "Ann: Hello", an LLM is apt to begin its own line with its own name."""
-    opening = ""
+async def _own_words(name: str, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
+    """An LLM is apt to label and quote its own line, as the others' are in its prompt."""
+    labels, opening = (f"{name} says:", f"{name}:"), ""
     async for piece in pieces:
         opening = (opening + piece).lstrip()
-        if not label.startswith(opening):
+        if not any(label.startswith(opening.rstrip()) for label in labels):
             break
-    yield opening.removeprefix(label)
+    opening = opening.removeprefix(labels[0]).removeprefix(labels[1]).lstrip()
+    quote = '"' if opening.startswith('"') else ""
+    yield opening.replace(quote, "")
     async for piece in pieces:
-        yield piece
+        yield piece.replace(quote, "")

@@ -21,6 +21,7 @@ class WordsHeard:
 class TurnClosed:
     """`entry` is its place in the history, or None if it made no turn."""
 
+    microphone: str
     now: float
     entry: str | None = None
     text: str = ""

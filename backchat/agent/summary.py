@@ -24,7 +24,7 @@ async def summarise(llm: LanguageModel, request: Summarise) -> Summarised:
     entries = request.entries
     while True:
         try:
-            summary = await _write(llm, request.summary, entries)
+            summary = await _write(llm, request, entries)
         except PromptTooLong:
             if len(entries) > 1:
                 entries = entries[: len(entries) // 2]
@@ -33,8 +33,8 @@ async def summarise(llm: LanguageModel, request: Summarise) -> Summarised:
         return Summarised(request.character, summary or request.summary, tuple(entry.id for entry in entries))
 
 
-async def _write(llm: LanguageModel, earlier: str, entries: Sequence[Entry]) -> str:
-    transcript = "\n".join([earlier, *map(_told, entries)]).strip()
+async def _write(llm: LanguageModel, request: Summarise, entries: Sequence[Entry]) -> str:
+    transcript = "\n".join([request.summary, *(_told(request.name, entry) for entry in entries)]).strip()
     messages = [Message("system", _INSTRUCTIONS), Message("user", f"{transcript}\n\n{_REQUEST}")]
     written = await llm.generate(messages, Deadline.now(Rank.IDLE), Options(max_tokens=MOST_TOKENS))
     raw = "".join([piece async for piece in written if isinstance(piece, str)])
@@ -42,7 +42,7 @@ async def _write(llm: LanguageModel, earlier: str, entries: Sequence[Entry]) -> 
     return whole[0] if (whole := _WHOLE_SENTENCES.match(text)) else text
 
 
-def _told(entry: Entry) -> str:
+def _told(name: str, entry: Entry) -> str:
     if call := entry.call:
-        return as_line(Entry("note", f"You did {call.name} {call.arguments}. {call.result or ''}"))
-    return as_line(Entry("line", entry.text, "You") if entry.kind == "reply" else entry)
+        return as_line(Entry("note", f"{name} does {call.name} {call.arguments}. {call.result or ''}"))
+    return as_line(Entry("line", entry.text, name) if entry.kind == "reply" else entry)

@@ -4,7 +4,7 @@ Cancelling a call withdraws its work from the engine.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -31,6 +31,8 @@ class Message:
     text: str
     calls: tuple[Call, ...] = ()
     """What the assistant did, after saying `text`."""
+    words: str = field(default="", compare=False)
+    """What the speaker said, if `text` also tells who that was."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from backchat.recording.reader import Damaged, Recording
 from backchat.recording.replay import fold
 
 PRE_ROLL = 0.2
+LONGEST_PAUSE = 1.5
 WithPersona = inbox.CharacterOpened | inbox.CharacterChanged | inbox.ReplyAsked
 _OF_A_MICROPHONE = inbox.MicrophoneOpened | inbox.TurnEnded | inbox.TurnAbandoned
 
@@ -85,7 +86,7 @@ class Plan:
                 if t > until:
                     break
                 self._read(t, seen, decisions)
-        self.acts = self._group(longest_pause=settings.turn.max_wait)
+        self.acts = self._group(longest_pause=max(LONGEST_PAUSE, settings.turn.max_wait))
         self.end = max([self.end, *self._positions.values(), *(act.end for act in self.acts)])
 
     def instruct(self, new: str, old: str) -> None:
@@ -98,6 +99,8 @@ class Plan:
         self.end = t
         for decision in decisions:
             self.happenings.note(t, decision)
+            if isinstance(decision, signals.TurnClosed):
+                self._speaking.pop(decision.microphone, None)
         if isinstance(seen, inbox.GapPassed):
             self._offsets[seen.microphone] = seen.offset
         elif isinstance(seen, inbox.FrameHeard):
@@ -147,7 +150,7 @@ def _anchor(start: float, acts: list[Act], replies: list[ReplyTimes]) -> Anchor 
     act = max(0, bisect.bisect_right(acts, reply.begun, key=lambda act: act.start) - 1)
     siblings = Counter(other.character for other in earlier if other.begun >= acts[act].start)
     ordinal = max(0, siblings[reply.character] - 1)
-    if reply.done is not None and reply.done <= start:
+    if reply.done is not None and reply.done < start:  # at the same instant, the act is what ended it
         return Anchor(act, reply.character, ordinal, during=False, offset=start - reply.done)
     if reply.started is not None and reply.started <= start + PRE_ROLL:
         return Anchor(act, reply.character, ordinal, during=True, offset=start - reply.started)
