@@ -110,6 +110,7 @@ class _Oven:
 
     async def run(self, waiting: dict[int, Line], notify: Callable[[str], None]) -> None:
         async with open_loader(self._settings, notify) as loader:
+            plan = await (loader.budget("llm", "tts") if self._audio else loader.budget("llm"))
             model = await loader.text_model()
             voices = await loader.voices() if self._audio else None
             queue = iter(waiting.items())
@@ -125,7 +126,7 @@ class _Oven:
 
             # With more lines than slots under way, the model stays busy while some are being spoken.
             workers = [
-                asyncio.create_task(work()) for _ in range(self._settings.llm.slots * (1 + self._audio))
+                asyncio.create_task(work()) for _ in range(plan.settings.llm.slots * (1 + self._audio))
             ]
             try:
                 await asyncio.gather(*workers)

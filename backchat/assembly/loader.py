@@ -13,20 +13,20 @@ import psutil
 
 from backchat.agent.listener import Ears
 from backchat.assembly import needs
+from backchat.assembly.budget import OverBudget, Plan, fit
+from backchat.assembly.estimate import Need, Stage, estimate, stages_of
+from backchat.assembly.files import Files
 from backchat.audio_io.audio import LISTENING_RATE, silence
 from backchat.config.settings import Settings, TtsSettings
 from backchat.engines import piper, placement, smart_turn
-from backchat.engines.llama import files as llama_files
 from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.engine import LlamaEngine
 from backchat.engines.llama.text import LlamaText
-from backchat.engines.moshi import files as moshi_files
 from backchat.engines.orpheus import files as orpheus_files
 from backchat.engines.orpheus.backbone import Backbone
 from backchat.engines.remote_llm import RemoteLlm
 from backchat.engines.silero import Silero
 from backchat.engines.store import ModelStore
-from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.errors import BackchatError, InputError, Notify, PromptTooLong
 from backchat.pipeline.gate import Deadline, Gate
@@ -69,6 +69,10 @@ class Loader:
         self._settings = settings
         self._notify = notify
         self._store = ModelStore(settings.runtime.model_dir, notify)
+        self._files = Files(settings, self._store)
+        self._budgeted: set[Stage] = set()
+        self._added_voices: Sequence[str] = ()
+        self._needs: Sequence[Need] = ()
         self._threads = settings.runtime.threads
         self._gate = Gate(max(1, (psutil.cpu_count(logical=False) or 1) // self._threads))
         self._closing = closing
@@ -81,17 +85,47 @@ class Loader:
         """`voices` add to `tts.voices`. `optional_voices` are Piper's, and are left out if need be."""
         settings = self._settings
         if settings.duplex.mode == "alone":
-            return Engines(settings, None, None, None, await self.duplex(), await self._identities(settings))
-        await self._check(voice=True, duplex=True)
+            moshi = await self.duplex()
+            return Engines(self._settings, None, None, None, moshi, await self._identities(settings))
         placement.whisper_gpu(settings.asr.device, None)
-        tts = needs.with_voices(settings, voices).tts
-        if tts.engine == "orpheus":
-            orpheus_files.check_voice(tts)
+        self._added_voices = voices
+        if settings.tts.engine == "orpheus":
+            orpheus_files.check_voice(needs.with_voices(settings, voices).tts)
+        stages = stages_of(settings, listen=listen)
+        try:
+            await self.budget(*stages, optional_voices=optional_voices)
+        except OverBudget:
+            if not optional_voices:
+                raise
+            await self.budget(*stages)
+            self._notify(f"there is no memory for further voices, such as {optional_voices[-1]}")
+            optional_voices = ()
         llm = await self.llm()
-        named = await self._voices(tts, optional_voices)
+        named = await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
         ears = await self.ears() if listen else None
         duplex = await self.duplex() if settings.duplex.mode == "chain" else None
-        return Engines(settings, llm, named, ears, duplex, await self._identities(settings))
+        return Engines(self._settings, llm, named, ears, duplex, await self._identities(settings))
+
+    async def budget(self, *stages: Stage, optional_voices: Sequence[str] = ()) -> Plan:
+        """Shrink the settings of these stages, together, until they fit beside those budgeted before."""
+
+        def needs_under(settings: Settings) -> list[Need]:
+            return estimate(
+                needs.with_voices(settings, self._added_voices), self._files, stages, optional_voices
+            )
+
+        await self._check(voice="tts" in stages, duplex="duplex" in stages)
+        plan = await in_thread(partial(fit, self._settings, needs_under, self._needs))
+        if plan.changes:
+            self._notify(f"to fit in {plan.source}, these are lowered: {', '.join(plan.changes)}.")
+        self._settings, self._needs = plan.settings, plan.needs
+        self._budgeted.update(stages)
+        return plan
+
+    async def _budgeted_for(self, stage: Stage) -> Settings:
+        if stage not in self._budgeted and not (stage == "backbone" and "tts" in self._budgeted):
+            await self.budget(stage)
+        return self._settings
 
     async def _identities(self, settings: Settings) -> dict[str, str]:
         store = ModelStore(settings.runtime.model_dir, lambda _: None, "look")
@@ -101,16 +135,16 @@ class Loader:
         return await self._language_model(LlamaText)
 
     async def _language_model(self, local: type[L]) -> L | RemoteLlm:
-        settings = self._settings.llm
+        settings = (await self._budgeted_for("llm")).llm
         if settings.url:
             remote = RemoteLlm(settings)
             self._closing.push_async_callback(remote.aclose)
             await remote.connect()
             return remote
         # On a laptop the CPU is no surprise, so only an `auto` that was spelled out is worth a notice.
-        notify = self._notify if "device" in settings.model_fields_set else None
-        gpu = placement.llama_gpu("llm.device", settings.device, notify)
-        path = await in_thread(partial(llama_files.fetch, self._store, settings))
+        notify = self._notify if {"device", "gpu_layers"} & settings.model_fields_set else None
+        gpu = placement.llama_gpu_for(settings, notify)
+        path = await in_thread(self._files.llm)
         return await self._load(partial(local, path, settings, self._threads, self._gate, gpu))
 
     async def llm(self) -> LanguageModel:
@@ -123,11 +157,11 @@ class Loader:
 
     async def voice(self) -> Voice:
         """The default voice alone."""
-        settings = self._settings.tts
+        settings = (await self._budgeted_for("tts")).tts
         return await (self.piper(settings) if settings.engine == "piper" else self._orpheus())
 
     async def voices(self) -> Voices:
-        return await self._voices(self._settings.tts, ())
+        return await self._voices((await self._budgeted_for("tts")).tts, ())
 
     async def _voices(self, settings: TtsSettings, optional: Sequence[str]) -> Voices:
         if settings.engine == "orpheus":
@@ -149,8 +183,7 @@ class Loader:
 
     async def _orpheus(self) -> "OrpheusVoice":
         settings = self._settings.tts
-        await self._check(voice=True)
-        folder = await in_thread(partial(orpheus_files.fetch_codec, self._store, settings))
+        folder = await in_thread(self._files.snac)
         backbone = await self.orpheus_backbone()
         device = placement.torch_device("tts.codec_device", settings.codec_device, self._notify)
         await in_thread(partial(import_module, "snac"))  # slow enough to delay a Ctrl-C
@@ -166,7 +199,7 @@ class Loader:
         return (await self._named_piper(settings))[1]
 
     async def _named_piper(self, settings: TtsSettings) -> tuple[str, Voice]:
-        folder = await in_thread(partial(piper.fetch, self._store, settings))
+        folder = await in_thread(partial(self._files.piper, settings))
         key = (folder, settings.speed, settings.seed)
         if key not in self._pipers:
             model = await self._load(
@@ -178,21 +211,20 @@ class Loader:
         return name if speaker is None else f"{name}:{speaker}", self._pipers[key].speaker(speaker)
 
     async def orpheus_backbone(self) -> Backbone:
-        settings = self._settings.tts
-        orpheus_files.check_voice(settings)
-        gpu = placement.llama_gpu("tts.device", settings.device, self._notify)
-        files = await in_thread(partial(orpheus_files.fetch, self._store, settings))
+        orpheus_files.check_voice(self._settings.tts)
+        settings = (await self._budgeted_for("backbone")).tts
+        gpu = placement.llama_gpu_for(settings, self._notify)
+        files = await in_thread(self._files.orpheus)
         return await self._load(
             partial(Backbone, files, settings, self._threads, self._gate, gpu, self._notify)
         )
 
     async def duplex(self) -> DuplexModel:
-        settings = self._settings.duplex
-        await self._check(duplex=True)
+        settings = (await self._budgeted_for("duplex")).duplex
         device = placement.torch_device("duplex.device", settings.device, self._notify)
         if settings.device == "auto" and device != "cpu":
             self._notify(f"duplex.device is auto, and Moshi runs on {device}.")
-        files = await in_thread(partial(moshi_files.fetch, self._store, settings))
+        files = await in_thread(self._files.moshi)
         await in_thread(partial(import_module, "moshi.models"))
         from backchat.engines.moshi import engine, weights
 
@@ -201,14 +233,14 @@ class Loader:
         )
 
     async def ears(self) -> Ears:
-        settings, threads, gate = self._settings, self._threads, self._gate
+        settings, threads, gate = await self._budgeted_for("asr"), self._threads, self._gate
         second = silence(LISTENING_RATE)
         gpu = placement.whisper_gpu(settings.asr.device, self._notify)
-        folder = await in_thread(partial(whisper_files.fetch, self._store, settings.asr))
+        folder = await in_thread(self._files.whisper)
         recogniser = await self._load(partial(Whisper, folder, settings.asr.language, threads, gate, gpu))
         await recogniser.transcribe(second, (), Deadline.now())
         turn_model = None
-        if path := await in_thread(partial(smart_turn.fetch, self._store, settings.turn)):
+        if path := await in_thread(self._files.turn):
             turn_model = await self._load(partial(smart_turn.SmartTurn, path, threads, gate))
             await turn_model.finished(second, Deadline.now())
         return Ears(await self._load(Silero), recogniser, turn_model)

@@ -71,9 +71,11 @@ def check(settings: Settings, store: ModelStore, *, voice: bool, duplex: bool) -
         wanted[device]["Moshi"] = moshi_files.memory_needed(store, settings.duplex)
     if orpheus:
         placement.torch_device("tts.codec_device", settings.tts.codec_device, None)
-        gpu = placement.llama_gpu("tts.device", settings.tts.device, None)
+        gpu = placement.llama_gpu_for(settings.tts, None)
         # Only torch can say how much is free on a GPU.
-        if gpu is None or placement.torch_device("", "auto", None).startswith("cuda"):
+        if gpu is None or (
+            settings.tts.gpu_layers is None and placement.torch_device("", "auto", None).startswith("cuda")
+        ):
             device = "cpu" if gpu is None else f"cuda:{gpu}"
             wanted[device]["Orpheus"] = orpheus_files.memory_needed(store, settings.tts)
     for device, models in wanted.items():

@@ -1,6 +1,7 @@
 """`backchat doctor`: tries each device and model, and goes on after a failure."""
 
 import platform
+import textwrap
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, closing
@@ -10,6 +11,8 @@ import numpy as np
 
 from backchat.agent.cues import words_of
 from backchat.agent.listener import Ears
+from backchat.assembly.budget import OverBudget
+from backchat.assembly.estimate import stages_of
 from backchat.assembly.loader import Loader, open_loader
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, rms, silence
 from backchat.audio_io.portaudio import Device, Direction, find_device, list_devices
@@ -35,6 +38,7 @@ async def doctor(settings: Settings) -> int:
         # Files and sockets need no sound card, so one that was not asked for may be absent.
         await checkup.run("input", checkup.microphone, optional=settings.audio.input is None)
         await checkup.run("output", checkup.loudspeaker, optional=settings.audio.output is None)
+        await checkup.run("memory", checkup.memory)
         if settings.duplex.mode != "alone":
             await checkup.run("llm", checkup.llm)
             await checkup.run("tts", checkup.voice)
@@ -92,6 +96,16 @@ class _Checkup:
 
         await play_line(moment_of_silence(), CardLoudspeaker(device, self._settings.audio.latency, notify), 1)
         return f"{device.name}{_listing('output', device)}"
+
+    async def memory(self) -> str:
+        try:
+            plan = await self._loader.budget(*stages_of(self._settings))
+        except OverBudget:
+            raise
+        except BackchatError as error:
+            raise type(error)(f"cannot be estimated: {error}") from error
+        lowered = f" after lowering {', '.join(plan.changes)}" if plan.changes else ""
+        return f"the models fit in {plan.source}{lowered}\n{textwrap.indent(plan.table(), ' ' * 13)}"
 
     async def llm(self) -> str:
         llm = await self._loader.llm()

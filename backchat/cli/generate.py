@@ -20,8 +20,8 @@ from backchat.errors import InputError
 
 async def generate(settings: Settings, prompt: str, options: Options, *, as_json: bool) -> None:
     request = Request.checked({"prompt": _standard_input() if prompt == "-" else prompt, **options})
-    if "slots" not in settings.llm.model_fields_set:
-        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": 1})})
+    one_prompt = settings.llm.model_copy(update={"slots": 1, "cache_mb": 0})
+    settings = settings.model_copy(update={"llm": one_prompt})
     async with open_loader(settings, notify) as loader:
         writing = Writing(await loader.text_model(), settings, request)
         if as_json:

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import psutil
 from pydantic import (
@@ -47,6 +47,11 @@ def _device(name: str) -> str:
     return match[1] or f"gpu:{int(match[2] or 0)}"
 
 
+def _on_or_off(value: Any) -> Any:
+    return {"true": "on", "false": "off"}.get(str(value).lower(), value)
+
+
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 Device = Annotated[str, AfterValidator(_device)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
@@ -103,17 +108,46 @@ class Sampling(Section):
     seed: Seed | None = None
 
 
-class LlmSettings(Sampling):
+class LlamaSettings(Sampling):
+    """Those of any stage that runs on llama.cpp."""
+
+    section: ClassVar[str]
+
+    device: Device = "auto"
+    context: int = 2048
+    slots: int = Field(default=2, ge=1, le=256)
+    gpu_layers: int | None = Field(default=None, ge=0, le=1000)
+    threads: int | None = Field(default=None, ge=1, le=256)
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attention: Annotated[Literal["auto", "on", "off"], BeforeValidator(_on_or_off)] = "auto"
+    prefill_chunk: int | None = Field(default=None, ge=1, le=8192)
+
+    @model_validator(mode="after")
+    def _llama_cpp_can_do_it(self) -> Self:
+        name = self.section
+        if self.cache_type_v.startswith("q") and self.flash_attention == "off":
+            raise ValueError(
+                f"{name}.cache_type_v cannot be {self.cache_type_v} with {name}.flash_attention off"
+            )
+        if self.gpu_layers and self.device == "cpu":
+            raise ValueError(f"{name}.gpu_layers is {self.gpu_layers}, but {name}.device is cpu")
+        if self.slots * self.context >= 2**24:
+            raise ValueError(f"{name}.slots times {name}.context must be below {2**24} tokens")
+        return self
+
+
+class LlmSettings(LlamaSettings):
+    section = "llm"
+
     model: str | None = None
     config: UserPath | None = None
     url: HttpUrl | None = None
     api_key: SecretStr | None = None
     context: int = Field(default=2048, ge=64, le=2**20)
     max_tokens: int = Field(default=160, ge=1)
-    slots: int = Field(default=2, ge=1, le=256)
     cache_mb: int = Field(default=64, ge=0)
     precision: Literal["q8_0", "f16", "f32"] = "q8_0"
-    device: Device = "auto"
 
     @model_validator(mode="after")
     def _reply_fits(self) -> Self:
@@ -122,17 +156,17 @@ class LlmSettings(Sampling):
         return self
 
 
-class TtsSettings(Sampling):
+class TtsSettings(LlamaSettings):
+    section = "tts"
+
     engine: Literal["piper", "orpheus"] = "piper"
     model: str | None = None
     voice: str | None = None
     voices: Names = ()
     speed: float = Field(default=1.0, ge=0.25, le=4)
     codec: str | None = None
-    device: Device = "auto"
     codec_device: Device = "auto"
     context: int = Field(default=2048, ge=512, le=2**17)
-    slots: int = Field(default=2, ge=1, le=256)
     trim_head: bool = True
     top_k: int = Field(default=0, ge=0, lt=2**31)
     repetition_penalty: float = Field(default=1.1, gt=0)
@@ -172,6 +206,7 @@ class AudioSettings(Section):
 class RuntimeSettings(Section):
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
     model_dir: UserPath | None = None
+    max_memory_gb: float | None = Field(default=None, gt=0, le=1e6)
 
 
 class ServerSettings(Section):

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import ctranslate2
 import psutil
 
-from backchat.engines.llama.native import gpu_backend
+from backchat.config.settings import LlamaSettings
+from backchat.engines.llama.library import gpu_backend
 from backchat.errors import InputError, Notify
 
 _REINSTALL = "Run `make talk BACKEND=cuda` (or rocm, metal, vulkan), or see docs/install.md"
@@ -41,6 +42,12 @@ def _place(
 def llama_gpu(setting: str, device: str, notify: Notify | None) -> int | None:
     reason = f"this llama.cpp was built for the CPU only, or finds no GPU. {_REINSTALL}"
     return _place(setting, device, lambda _: None if gpu_backend() else reason, notify)
+
+
+def llama_gpu_for(settings: LlamaSettings, notify: Notify | None) -> int | None:
+    if settings.gpu_layers == 0:
+        return None
+    return llama_gpu(f"{settings.section}.device", settings.device, notify)
 
 
 def whisper_gpu(device: str, notify: Notify | None) -> int | None:

@@ -55,6 +55,12 @@ def with_shards(name: str, listing: Sequence[str]) -> list[str]:
     return parts if set(parts) <= set(listing) else []
 
 
+def shards_of(path: Path) -> list[Path]:
+    """All parts of a file, the first part last. Only itself, if any is missing."""
+    listing = [other.name for other in path.parent.iterdir()] if _SHARD.search(path.name) else []
+    return [path.with_name(name) for name in with_shards(path.name, listing)] or [path]
+
+
 def name_of(folder: Path) -> str:
     """A model's name. In the hub's cache, its folder is named after a commit instead."""
     folder = folder.absolute()

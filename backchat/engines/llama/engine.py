@@ -16,7 +16,7 @@ class LlamaEngine:
     ) -> None:
         self._settings = settings
         with ExitStack() as undo:
-            self.model = Model(path, gpu)
+            self.model = Model(path, gpu, settings.gpu_layers)
             undo.callback(self.model.close)
             self.model.require_text()
             if settings.context > self.model.trained_context:
@@ -24,9 +24,7 @@ class LlamaEngine:
                     f"llm.context is {settings.context}, but {path} holds only {self.model.trained_context}"
                 )
             self._read_model()
-            self.scheduler = Scheduler(
-                self.model, settings.context, settings.slots, threads, gate, memory=settings.cache_mb * 10**6
-            )
+            self.scheduler = Scheduler(self.model, settings, threads, gate, memory=settings.cache_mb * 10**6)
             undo.pop_all()
         self._tokenizer = Worker("tokenizer", Gate())
 

@@ -4,10 +4,8 @@ import ctypes
 import mmap
 import os
 import re
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,65 +13,42 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from backchat.config.settings import LlamaSettings
+from backchat.engines.llama import library
+from backchat.engines.llama.footprint import cache_type, cells_of, check_cache, chunk_of
+from backchat.engines.llama.header import read_header
 from backchat.errors import BackchatError, InputError, ModelsClosed
 
-_ERROR_LEVEL = 4
-_errors: deque[str] = deque(maxlen=8)
-_offloads: deque[int] = deque(maxlen=1)
-
-
-def _keep_log_line(level: int, line: bytes, _: object) -> None:
-    if level == _ERROR_LEVEL:
-        _errors.append(line.decode(errors="replace").strip())
-    elif match := re.search(rb"offloaded (\d+)/\d+ layers", line):
-        _offloads.append(int(match[1]))
-
-
-_log_callback = llama_cpp.llama_log_callback(_keep_log_line)
-
-
-@cache
-def _start_backend() -> None:
-    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
-    llama_cpp.llama_backend_init()
-
-
-def _first_error() -> str:
-    return _errors[0] if _errors else "llama.cpp gave no reason"
-
-
-def gpu_backend() -> str | None:
-    """The name of the GPU backend, if this build has one and it found a GPU."""
-    _start_backend()
-    if not llama_cpp.llama_supports_gpu_offload():
-        return None
-    names = re.findall(r"(\w+) : ", llama_cpp.llama_print_system_info().decode())
-    return next((name for name in names if name not in ("CPU", "BLAS")), "GPU")
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 
 
 class Model:
     """Weights and vocabulary. The vocabulary's methods are safe on any thread."""
 
-    def __init__(self, path: Path, gpu: int | None = None, *, vocabulary_only: bool = False) -> None:
-        """All layers go to GPU number `gpu`, or stay on the CPU if it is None."""
-        _start_backend()
-        backend = None if gpu is None else gpu_backend()
+    def __init__(
+        self, path: Path, gpu: int | None = None, layers: int | None = None, *, vocabulary_only: bool = False
+    ) -> None:
+        """So many `layers`, or all, go to GPU number `gpu`. If that is None, they stay on the CPU."""
+        self.header = read_header(path)
+        backend = None if gpu is None else library.gpu_backend()
         parameters = llama_cpp.llama_model_default_params()
-        parameters.n_gpu_layers = -1 if backend else 0
+        parameters.n_gpu_layers = 0 if not backend else -1 if layers is None else layers
+        if not self.header.is_mapped and not backend:
+            parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         if gpu is not None:
             parameters.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE
             parameters.main_gpu = gpu
         parameters.vocab_only = vocabulary_only
-        _errors.clear()
-        _offloads.clear()
+        library.errors.clear()
+        library.offloads.clear()
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
         vocabulary = llama_cpp.llama_model_get_vocab(handle) if handle else None
         if not handle or not vocabulary:
-            raise InputError(f"cannot load {path} as a GGUF model: {_first_error()}")
+            raise InputError(f"cannot load {path} as a GGUF model: {library.first_error()}")
         self.path = path
         self.handle = handle
         self.backend = backend or "CPU"
-        self.gpu_layers = _offloads[0] if backend and _offloads else 0
+        self.gpu_layers = library.offloads[0] if backend and library.offloads else 0
         self._open_vocabulary: llama_cpp.llama_vocab_p | None = vocabulary
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
@@ -163,25 +138,41 @@ Embed = Callable[[int], NDArray[np.float32]]
 
 
 class Context:
-    """The attention cache of `sequences` sequences, each up to `length` tokens. For one thread only."""
+    """The attention cache of `settings.slots` sequences. For one thread only."""
 
     def __init__(
-        self, model: Model, length: int, sequences: int, batch: int, threads: int, embed: Embed | None = None
+        self,
+        model: Model,
+        settings: LlamaSettings,
+        threads: int,
+        embed: Embed | None = None,
+        *,
+        hidden: bool = False,
     ) -> None:
+        """With `hidden`, each step also gives its last hidden states."""
+        check_cache(model.header, settings)
         self._embed = embed
+        length, sequences = settings.context, settings.slots
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx = -(-length // 256) * 256 * sequences
+        parameters.n_ctx = cells_of(settings) * sequences
         parameters.n_seq_max = sequences
-        parameters.n_batch = parameters.n_ubatch = batch
-        parameters.n_threads = parameters.n_threads_batch = threads
+        parameters.n_batch = parameters.n_ubatch = chunk_of(
+            settings, on_gpu=model.gpu_layers > 0, hidden=hidden
+        )
+        parameters.n_threads = parameters.n_threads_batch = settings.threads or threads
+        parameters.type_k = cache_type(settings.cache_type_k)
+        parameters.type_v = cache_type(settings.cache_type_v)
+        parameters.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+        if hidden:
+            parameters.embeddings, parameters.pooling_type = True, llama_cpp.LLAMA_POOLING_TYPE_NONE
         # Otherwise Gemma forgets what has left its sliding window, and a rollback silently loses context.
         parameters.swa_full = True
-        _errors.clear()
+        library.errors.clear()
         handle = llama_cpp.llama_init_from_model(model.handle, parameters)
         entries = llama_cpp.llama_batch_ext_init(handle) if handle else None
         if not handle or not entries:
             raise BackchatError(
-                f"no room for {sequences} x {length} tokens of {model.path}: {_first_error()}"
+                f"no room for {sequences} x {length} tokens of {model.path}: {library.first_error()}"
             )
         self.handle = handle
         self.length = length
@@ -190,6 +181,7 @@ class Context:
         """The tokens that sliding-window layers look back on, and all that `save` keeps of them. Or 0."""
         self._entries = entries
         self._vocabulary_size = model.vocabulary_size
+        self._width = model.header.width
         memory = llama_cpp.llama_get_memory(handle)
         if not memory:
             self.close()
@@ -210,9 +202,9 @@ class Context:
                 )
             llama_cpp.llama_batch_ext_set_output_logits(self._entries, row, run.wants_logits)
             rows.append(row)
-        _errors.clear()
+        library.errors.clear()
         if code := llama_cpp.llama_process(self.handle, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._entries):
-            raise BackchatError(f"llama.cpp failed to decode (code {code}): {_first_error()}")
+            raise BackchatError(f"llama.cpp failed to decode (code {code}): {library.first_error()}")
         return rows
 
     def _add(self, sequence: int, token: int) -> int:
@@ -228,6 +220,10 @@ class Context:
         """A view, valid until the next `decode`."""
         pointer = llama_cpp.llama_get_logits_ith(self.handle, row)
         return np.ctypeslib.as_array(pointer, (self._vocabulary_size,))
+
+    def hidden(self, row: int) -> NDArray[np.float32]:
+        """The state after the final norm. A view, valid until the next `decode`."""
+        return np.ctypeslib.as_array(llama_cpp.llama_get_embeddings_ith(self.handle, row), (self._width,))
 
     def keep_first(self, sequence: int, count: int) -> int:
         """Roll a sequence back. Returns the tokens kept: none, if it cannot be rolled back so far."""

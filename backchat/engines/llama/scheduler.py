@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 
+from backchat.config.settings import LlamaSettings
 from backchat.engines.llama.native import Context, Embed, Model, Run
 from backchat.engines.llama.slots import Slot, Slots
 from backchat.errors import BackchatError, ModelsClosed
@@ -17,9 +18,6 @@ Sampler = Callable[[Context, int], int | None]
 """Picks the next token from a batch row's logits, or None to end the stream. Runs on the owner thread."""
 
 MOST_UNREAD = 16
-# On a CPU a step must stay short, since nothing more urgent can run until it is over.
-CPU_BATCH = 32
-GPU_BATCH = 512
 
 
 @dataclass
@@ -53,19 +51,23 @@ class Scheduler:
     def __init__(
         self,
         model: Model,
-        length: int,
-        slots: int,
+        settings: LlamaSettings,
         threads: int,
         gate: Gate,
         embed: Embed | None = None,
         memory: int = 0,
+        *,
+        hidden: bool = False,
+        fresh: bool = False,
     ) -> None:
-        """`memory` is the bytes in which prompts that lose their slot are set aside."""
-        on_gpu = model.gpu_layers > 0
-        batch = max(slots, GPU_BATCH if on_gpu else CPU_BATCH)
-        self._context = Context(model, length, slots, batch, threads, embed)
-        self._gate = Gate() if on_gpu else gate
-        self.slots = Slots(self._context, slots, memory)
+        """`memory` is the bytes in which prompts that lose their slot are set aside.
+
+        With `hidden`, samplers can read hidden states. With `fresh`, each stream starts on an empty cache.
+        """
+        self._context = Context(model, settings, threads, embed, hidden=hidden)
+        self._fresh = fresh
+        self._gate = Gate() if model.gpu_layers >= model.header.layers else gate
+        self.slots = Slots(self._context, settings.slots, memory)
         self._streams: list[_Stream] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -202,6 +204,8 @@ class Scheduler:
                 stream, BackchatError(f"no memory to set a prompt aside ({error}): lower llm.cache_mb")
             )
             return
+        if self._fresh:
+            self.slots.cut(slot, 0)
         stream.spent.prefill += time.perf_counter() - began
         if slot in holders:
             holders[slot].slot = None

@@ -51,14 +51,19 @@ class Backbone:
         self._notify = notify
         self._first_row = tokens.END_OF_SPEECH if files.trimmed else 0
         with ExitStack() as closing:
-            self._words = self.model = Model(files.original, gpu, vocabulary_only=bool(files.trimmed))
+            self._words = self.model = Model(
+                files.original, gpu, settings.gpu_layers, vocabulary_only=bool(files.trimmed)
+            )
             closing.callback(self._words.close)
             check_model(self._words)
             embed = None
             if files.trimmed:
-                self.model, embed = Model(files.trimmed / "model.gguf", gpu), InputTable(files.trimmed)
+                self.model, embed = (
+                    Model(files.trimmed / "model.gguf", gpu, settings.gpu_layers),
+                    InputTable(files.trimmed),
+                )
                 closing.callback(self.model.close)
-            self.scheduler = Scheduler(self.model, settings.context, settings.slots, threads, gate, embed)
+            self.scheduler = Scheduler(self.model, settings, threads, gate, embed)
             closing.callback(self.scheduler.close)
             self._closing = closing.pop_all()
 

@@ -48,9 +48,10 @@ def check_voice(settings: TtsSettings) -> None:
 
 
 def memory_needed(store: ModelStore, settings: TtsSettings) -> int:
+    """Before the download, and with the one slot that the budget could shrink it to."""
     weights = store.size("tts.model", *locate(settings.model or DEFAULT_REPO))
     # The cache is the 3B model's, scaled down for a smaller file.
-    return weights + round(settings.slots * settings.context * CACHE_BYTES_PER_TOKEN * min(1, weights / 2e9))
+    return weights + round(min(settings.context, 2048) * CACHE_BYTES_PER_TOKEN * min(1, weights / 2e9))
 
 
 def fetch(store: ModelStore, settings: TtsSettings) -> OrpheusFiles:

@@ -1,0 +1,57 @@
+"""Each stage's files, looked up once for both the memory budget and the loading."""
+
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from backchat.config.settings import Settings, TtsSettings
+from backchat.engines import piper, smart_turn
+from backchat.engines.llama import files as llama_files
+from backchat.engines.moshi import files as moshi_files
+from backchat.engines.orpheus import files as orpheus_files
+from backchat.engines.store import ModelStore
+from backchat.engines.whisper import files as whisper_files
+from backchat.errors import BackchatError
+
+T = TypeVar("T")
+
+
+class Files:
+    """Every call may download or convert. A failure is remembered too, so the hub is not waited for twice."""
+
+    def __init__(self, settings: Settings, store: ModelStore) -> None:
+        self._settings = settings
+        self._store = store
+        self._found: dict[Hashable, Any] = {}
+
+    def llm(self) -> Path:
+        return self._once(llama_files.fetch, self._settings.llm)
+
+    def whisper(self) -> Path:
+        return self._once(whisper_files.fetch, self._settings.asr)
+
+    def turn(self) -> Path | None:
+        return self._once(smart_turn.fetch, self._settings.turn)
+
+    def piper(self, settings: TtsSettings) -> Path:
+        return self._once(piper.fetch, settings, (settings.model, settings.voice))
+
+    def orpheus(self) -> orpheus_files.OrpheusFiles:
+        return self._once(orpheus_files.fetch, self._settings.tts)
+
+    def snac(self) -> Path:
+        return self._once(orpheus_files.fetch_codec, self._settings.tts)
+
+    def moshi(self) -> moshi_files.MoshiFiles:
+        return self._once(moshi_files.fetch, self._settings.duplex)
+
+    def _once(self, fetch: Callable[[ModelStore, Any], T], section: object, variant: Hashable = None) -> T:
+        if (key := (fetch, variant)) not in self._found:
+            try:
+                self._found[key] = fetch(self._store, section)
+            except BackchatError as error:
+                self._found[key] = error
+        found: T = self._found[key]
+        if isinstance(found, BackchatError):
+            raise found
+        return found
