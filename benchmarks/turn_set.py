@@ -149,7 +149,8 @@ def _band(samples: Samples, lowest: float, highest: float) -> Samples:
 
 def _loudness(samples: Samples) -> Samples:
     """Of each 10 ms."""
-    return np.sqrt(np.square(samples[: len(samples) // HOP * HOP]).reshape(-1, HOP).mean(axis=1))
+    hops = samples[: len(samples) // HOP * HOP].reshape(-1, HOP)
+    return np.asarray(np.sqrt(np.square(hops).mean(axis=1)))
 
 
 def _levelled(samples: Samples) -> Samples:
