@@ -14,6 +14,8 @@ from backchat.engines.free_memory import MAIN, llama_pool, torch_pool
 from backchat.engines.llama.footprint import Footprint, footprints, vocabulary_bytes
 from backchat.engines.llama.header import read_header
 from backchat.engines.moshi import files as moshi_files
+from backchat.engines.moss.files import TOKENIZER
+from backchat.engines.moss.rows import BOOKS, CODES
 from backchat.errors import BackchatError
 
 Stage = Literal["llm", "tts", "backbone", "asr", "duplex"]
@@ -59,6 +61,8 @@ def estimate(
         needs.append(Need("llm.cache_mb", MAIN, Footprint(cache=settings.llm.cache_mb * MB)))
     if "tts" in stages and settings.tts.engine == "piper":
         needs += _piper(settings, files, optional_voices)
+    elif "tts" in stages and settings.tts.engine == "moss":
+        needs += _moss(settings, files)
     elif "tts" in stages or "backbone" in stages:
         needs += _orpheus(settings, files, with_codec="tts" in stages)
     if "asr" in stages:
@@ -107,6 +111,21 @@ def _orpheus(settings: Settings, files: Files, *, with_codec: bool) -> Iterator[
         yield Need(
             "Orpheus's words", MAIN, Footprint(buffers=vocabulary_bytes(read_header(orpheus.original)))
         )
+
+
+def _moss(settings: Settings, files: Files) -> Iterator[Need]:
+    tts = settings.tts
+    gpu = placement.llama_gpu_for(tts, None)
+    codec_gpu = placement.onnx_gpu("tts.codec_device", tts.codec_device, None)
+    files.moss_references(tts)  # the encoder has come and gone before anything else is loaded
+    moss = files.moss()
+    yield from _llama("MOSS", moss.backbone, tts, gpu, hidden=True)
+    # The heads are widened to f32 and the audio tables are f16. Little of the text table is ever read.
+    tables = BOOKS * CODES * read_header(moss.backbone).width * (4 + 2)
+    yield Need("MOSS's tables", MAIN, Footprint(tables, buffers=8 * size_of(moss.folder / TOKENIZER)))
+    decoder = sum(size_of(path) for path in files.moss_codec().glob("decoder*"))
+    pool = MAIN if codec_gpu is None else f"gpu:{codec_gpu}"
+    yield Need("MOSS's codec", pool, Footprint(decoder, buffers=decoder / 5))
 
 
 def _ears(settings: Settings, files: Files) -> Iterator[Need]:

@@ -1,6 +1,7 @@
 """Each stage's files, looked up once for both the memory budget and the loading."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from backchat.config.settings import Settings, TtsSettings
 from backchat.engines import piper, smart_turn
 from backchat.engines.llama import files as llama_files
 from backchat.engines.moshi import files as moshi_files
+from backchat.engines.moss import files as moss_files
 from backchat.engines.orpheus import files as orpheus_files
 from backchat.engines.store import ModelStore
 from backchat.engines.whisper import files as whisper_files
@@ -42,11 +44,24 @@ class Files:
     def snac(self) -> Path:
         return self._once(orpheus_files.fetch_codec, self._settings.tts)
 
+    def moss(self) -> moss_files.MossFiles:
+        return self._once(moss_files.fetch, self._settings.tts)
+
+    def moss_codec(self) -> Path:
+        return self._once(moss_files.fetch_codec, self._settings.tts)
+
+    def moss_references(self, settings: TtsSettings) -> dict[str, Path | None]:
+        """By voice, the file of its clip's codes."""
+        return {
+            name: clip and self._once(partial(moss_files.fetch_reference, clip=clip), settings, clip)
+            for name, clip in moss_files.clips(settings).items()
+        }
+
     def moshi(self) -> moshi_files.MoshiFiles:
         return self._once(moshi_files.fetch, self._settings.duplex)
 
-    def _once(self, fetch: Callable[[ModelStore, Any], T], section: object, variant: Hashable = None) -> T:
-        if (key := (fetch, variant)) not in self._found:
+    def _once(self, fetch: Callable[[ModelStore, Any], T], section: object, key: Hashable = None) -> T:
+        if (key := key or fetch) not in self._found:
             try:
                 self._found[key] = fetch(self._store, section)
             except BackchatError as error:

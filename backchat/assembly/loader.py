@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+import numpy as np
 import psutil
 
 from backchat.agent.listener import Ears
@@ -22,6 +23,9 @@ from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.engine import LlamaEngine
 from backchat.engines.llama.text import LlamaText
+from backchat.engines.moss.backbone import MossBackbone
+from backchat.engines.moss.codec import Decoder
+from backchat.engines.moss.voice import Moss, MossVoice
 from backchat.engines.orpheus import files as orpheus_files
 from backchat.engines.orpheus.backbone import Backbone
 from backchat.engines.remote_llm import RemoteLlm
@@ -158,6 +162,8 @@ class Loader:
     async def voice(self) -> Voice:
         """The default voice alone."""
         settings = (await self._budgeted_for("tts")).tts
+        if settings.engine == "moss":
+            return next(iter((await self._moss(settings)).values()))
         return await (self.piper(settings) if settings.engine == "piper" else self._orpheus())
 
     async def voices(self) -> Voices:
@@ -168,6 +174,8 @@ class Loader:
             orpheus = await self._orpheus()
             names = orpheus_files.voice_names(settings)
             return Voices({name: orpheus.as_voice(name) for name in names}, has_speed=False)
+        if settings.engine == "moss":
+            return Voices(await self._moss(settings), has_speed=False)
         named = dict([await self._named_piper(settings)])
         for wanted in settings.voices:
             name, voice = await self._named_piper(piper.settings_for(wanted, settings))
@@ -194,6 +202,19 @@ class Loader:
         voice = OrpheusVoice(backbone, codec, self._notify)
         await voice.warm_up()
         return voice
+
+    async def _moss(self, settings: TtsSettings) -> dict[str, Voice]:
+        gpu = placement.llama_gpu_for(settings, self._notify)
+        codec_gpu = placement.onnx_gpu("tts.codec_device", settings.codec_device, self._notify)
+        files, codec = await in_thread(self._files.moss), await in_thread(self._files.moss_codec)
+        saved = await in_thread(partial(self._files.moss_references, settings))
+        references = {name: np.load(path) if path else None for name, path in saved.items()}
+        backbone = await self._load(partial(MossBackbone, files, settings, self._threads, self._gate, gpu))
+        decoder = await self._load(partial(Decoder, codec, self._threads, self._gate, codec_gpu))
+        moss = Moss(backbone, decoder, self._notify)
+        # With the longest clip, so that one which leaves no room for speech is refused now.
+        await moss.warm_up(max(references.values(), key=lambda codes: 0 if codes is None else len(codes)))
+        return {name: MossVoice(moss, codes) for name, codes in references.items()}
 
     async def piper(self, settings: TtsSettings) -> Voice:
         return (await self._named_piper(settings))[1]

@@ -10,6 +10,7 @@ from backchat.config.settings import Settings
 from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama import files as llama_files
 from backchat.engines.moshi import files as moshi_files
+from backchat.engines.moss import files as moss_files
 from backchat.engines.orpheus import files as orpheus_files
 from backchat.engines.store import ModelStore, NotFetched
 from backchat.engines.whisper import files as whisper_files
@@ -30,6 +31,12 @@ def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Pa
         if settings.tts.engine == "orpheus":
             found["tts"] = lambda: orpheus_files.fetch(store, settings.tts).original
             found["codec"] = partial(orpheus_files.fetch_codec, store, settings.tts)
+        elif settings.tts.engine == "moss":
+            clips = filter(None, moss_files.clips(settings.tts).values())
+            found["tts"] = lambda: moss_files.fetch(store, settings.tts).backbone
+            found["codec"] = partial(moss_files.fetch_codec, store, settings.tts)
+            for number, clip in enumerate(clips, 1):
+                found[f"voice{number}"] = partial(moss_files.fetch_reference, store, settings.tts, clip)
         else:
             found["tts"] = partial(piper.fetch, store, settings.tts)
             for number, voice in enumerate(settings.tts.voices, 2):
@@ -62,6 +69,10 @@ def check(settings: Settings, store: ModelStore, *, voice: bool, duplex: bool) -
     if orpheus:
         placement.require_extra("orpheus", "torch", "snac")
         orpheus_files.check_voice(settings.tts)
+    if voice and settings.tts.engine == "moss":
+        moss_files.clips(settings.tts)
+        placement.llama_gpu_for(settings.tts, None)
+        placement.onnx_gpu("tts.codec_device", settings.tts.codec_device, None)
     if moshi:
         placement.require_extra("moshi", "torch", "moshi", "sentencepiece")
 

@@ -89,11 +89,14 @@ def _from_file(path: Path) -> dict[str, _Given]:
 
 def _beside(file: Path, key: str, value: Any) -> Any:
     """Paths in a settings file are relative to that file, wherever the program is started."""
+    if key == "tts.voices" and isinstance(value, list):
+        return [_beside(file, "tts.voice", voice) for voice in value]
     if not isinstance(value, str) or not value:
         return value
     path = file.absolute().parent / os.path.expanduser(value)
     is_model = key.endswith((".model", ".codec")) and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
-    return str(path) if is_model or key in _PATHS else value
+    is_voice = key == "tts.voice" and path.suffix and os.path.isfile(path)  # noqa: PTH113
+    return str(path) if is_model or is_voice or key in _PATHS else value
 
 
 def _from_environment() -> dict[str, _Given]:

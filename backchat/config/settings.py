@@ -159,7 +159,7 @@ class LlmSettings(LlamaSettings):
 class TtsSettings(LlamaSettings):
     section = "tts"
 
-    engine: Literal["piper", "orpheus"] = "piper"
+    engine: Literal["piper", "orpheus", "moss"] = "piper"
     model: str | None = None
     voice: str | None = None
     voices: Names = ()
@@ -175,6 +175,8 @@ class TtsSettings(LlamaSettings):
     def _engine_can_do_it(self) -> Self:
         if self.engine == "orpheus" and self.speed != 1:
             raise ValueError("tts.speed works only with Piper; a higher tts.temperature hurries Orpheus")
+        if self.engine == "moss" and self.speed != 1:
+            raise ValueError("tts.speed works only with Piper")
         if self.engine == "piper" and self.device.startswith("gpu"):
             raise ValueError("tts.device cannot be a GPU, since Piper runs only on the CPU")
         return self

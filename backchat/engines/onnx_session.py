@@ -8,6 +8,8 @@ import onnxruntime
 
 from backchat.errors import InputError
 
+CUDA = "CUDAExecutionProvider"
+
 
 @cache
 def _register_shared_arena() -> None:
@@ -18,7 +20,9 @@ def _register_shared_arena() -> None:
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
-def open_session(path: Path, threads: int, *, share_memory: bool = False) -> onnxruntime.InferenceSession:
+def open_session(
+    path: Path, threads: int, *, share_memory: bool = False, gpu: int | None = None
+) -> onnxruntime.InferenceSession:
     """A session keeps the working memory of its largest call. With `share_memory`, all keep it together."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -29,7 +33,11 @@ def open_session(path: Path, threads: int, *, share_memory: bool = False) -> onn
     if share_memory:
         _register_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
+    providers = ["CPUExecutionProvider"] if gpu is None else [(CUDA, {"device_id": gpu})]
     try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, options, providers=providers)
     except Exception as error:  # onnxruntime's exceptions share no base class
         raise InputError(f"cannot load {path} as an ONNX model: {error}") from error
+    if gpu is not None and CUDA not in session.get_providers():  # it falls back to the CPU without an error
+        raise InputError(f"onnxruntime cannot run {path} on GPU {gpu}: check its CUDA and cuDNN libraries")
+    return session

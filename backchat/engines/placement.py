@@ -6,10 +6,12 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 import ctranslate2
+import onnxruntime
 import psutil
 
 from backchat.config.settings import LlamaSettings
 from backchat.engines.llama.library import gpu_backend
+from backchat.engines.onnx_session import CUDA
 from backchat.errors import InputError, Notify
 
 _REINSTALL = "Run `make talk BACKEND=cuda` (or rocm, metal, vulkan), or see docs/install.md"
@@ -62,6 +64,13 @@ def whisper_gpu(device: str, notify: Notify | None) -> int | None:
         return None
 
     return _place("asr.device", device, obstacle, notify)
+
+
+def onnx_gpu(setting: str, device: str, notify: Notify | None) -> int | None:
+    reason = "this onnxruntime has no CUDA provider; the package onnxruntime-gpu has"
+    return _place(
+        setting, device, lambda _: None if CUDA in onnxruntime.get_available_providers() else reason, notify
+    )
 
 
 def torch_device(setting: str, device: str, notify: Notify | None) -> str:

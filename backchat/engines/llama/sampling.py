@@ -28,6 +28,16 @@ _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
+def draw(scores: NDArray[np.floating], settings: Sampling, random: np.random.Generator) -> int:
+    """The index of one of a few thousand scores: by temperature, then top-k, then top-p."""
+    if settings.temperature == 0:
+        return int(scores.argmax())
+    best = np.argsort(-scores)[: settings.top_k or None]
+    mass = np.cumsum(np.exp((scores[best] - scores[best[0]]) / settings.temperature))
+    nucleus = mass[np.searchsorted(mass, settings.top_p * mass[-1])]
+    return int(best[np.searchsorted(mass, random.random() * nucleus)])
+
+
 class TextSampler:
     def __init__(self, model: Model, settings: Sampling) -> None:
         self._model = model

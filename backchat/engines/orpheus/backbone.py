@@ -4,37 +4,19 @@ import copy
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 
-import regex
-
 from backchat.config.settings import TtsSettings
+from backchat.engines.line_length import most_seconds, parts_that_fit
 from backchat.engines.llama.native import Model
 from backchat.engines.llama.scheduler import Scheduler
 from backchat.engines.llama.template import plain_tokens
 from backchat.engines.orpheus import tokens
 from backchat.engines.orpheus.files import VOICES, InputTable, OrpheusFiles, check_model
-from backchat.errors import InputError, Notify
+from backchat.errors import Notify
 from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.speakable import EMOTION_TAG
-from backchat.pipeline.speech import UNSPACED
-
-# Generous, so that only a runaway reaches the cap: speech takes about 0.07 s a letter.
-SPARE_SECONDS = 2.0
-SECONDS_PER_CHARACTER = 0.11
-SECONDS_PER_SYLLABLE_SIGN = 0.4
-SECONDS_PER_TAG = 1.5
-
-_SYLLABLE_SIGN = regex.compile(rf"[\d\p{{Hangul}}{UNSPACED}]")
-_BREAKS = [regex.compile(pattern) for pattern in (r"[.!?。！？,;:，、—]\s*(?=\D)", r"\s+", r"(?s).")]
 
 
 def most_frames(text: str) -> int:
-    seconds = (
-        SPARE_SECONDS
-        + SECONDS_PER_CHARACTER * len(text)
-        + SECONDS_PER_SYLLABLE_SIGN * len(_SYLLABLE_SIGN.findall(text))
-        + SECONDS_PER_TAG * len(EMOTION_TAG.findall(text))
-    )
-    return round(seconds / tokens.FRAME_SECONDS)
+    return round(most_seconds(text) / tokens.FRAME_SECONDS)
 
 
 class Backbone:
@@ -77,18 +59,10 @@ class Backbone:
         return tokens.prompt_for(plain_tokens(self._words, f"{self._settings.voice or VOICES[0]}: {text}"))
 
     def parts(self, text: str) -> list[str]:
-        """`text` in pieces that each fit the context with all of their audio, cut near the middle."""
-        if len(self.prompt(text)) + tokens.SLOTS * most_frames(text) <= self._settings.context:
-            return [text]
-        if len(text) < 2:
-            raise InputError(f"tts.voice leaves no room for speech in tts.context ({self._settings.context})")
-        cuts = (
-            [m.end() for m in rule.finditer(text, len(text) // 4, len(text) * 3 // 4)] for rule in _BREAKS
-        )
-        cut = min(next(filter(None, cuts)), key=lambda at: abs(2 * at - len(text)))
-        return [
-            part for half in (text[:cut], text[cut:]) if half.strip() for part in self.parts(half.strip())
-        ]
+        def tokens_for(part: str) -> int:
+            return len(self.prompt(part)) + tokens.SLOTS * most_frames(part)
+
+        return parts_that_fit(text, tokens_for, self._settings.context)
 
     async def frames(self, text: str, deadline: Deadline) -> AsyncGenerator[tokens.Frame, None]:
         """The frames of a piece from `parts`."""

@@ -3,10 +3,10 @@
 from collections import deque
 
 import numpy as np
-from numpy.typing import NDArray
 
 from backchat.config.settings import Sampling
 from backchat.engines.llama.native import Context
+from backchat.engines.llama.sampling import draw
 
 BOS = 128_000
 END_OF_TEXT = 128_009
@@ -52,17 +52,8 @@ class SlotSampler:
         repeated = [token - first for token in self._recent if first <= token < first + CODES]
         penalty = self._settings.repetition_penalty
         scores[repeated] *= np.where(scores[repeated] > 0, 1 / penalty, penalty)
-        if (code := self._choose(scores)) == CODES:
+        if (code := draw(scores, self._settings, self._random)) == CODES:
             return None
         self._slot = (self._slot + 1) % SLOTS
         self._recent.append(first + code)
         return first + code
-
-    def _choose(self, scores: NDArray[np.floating]) -> int:
-        settings = self._settings
-        if settings.temperature == 0:
-            return int(scores.argmax())
-        best = np.argsort(-scores)[: settings.top_k or None]
-        mass = np.cumsum(np.exp((scores[best] - scores[best[0]]) / settings.temperature))
-        nucleus = mass[np.searchsorted(mass, settings.top_p * mass[-1])]
-        return int(best[np.searchsorted(mass, self._random.random() * nucleus)])
