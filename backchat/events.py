@@ -55,13 +55,17 @@ class UserSpeaking(Stamped):
 
 @dataclass(frozen=True)
 class UserTurn(Stamped):
-    """A finished turn, spoken or typed. A reply follows."""
+    """A finished turn, spoken or typed. A reply follows.
+
+    If it `continues` the turn before, its text includes that one's, whose reply has been taken back.
+    """
 
     type: ClassVar[str] = "user.turn"
     player: str
     text: str
     start: float
     end: float
+    continues: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from backchat import events
 from backchat.agent.listener import Ears
 from backchat.api.conversation import open_conversation
+from backchat.api.tools import Toolbox
 from backchat.assembly.loader import Engines
 from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import Pacer, PlayQueue
@@ -204,7 +205,7 @@ class Call:
 
 @asynccontextmanager
 async def phone(
-    answer="Very good.", overrides=None, text_stages=(), speech_stages=(), witness=None, **models
+    answer="Very good.", overrides=None, text_stages=(), speech_stages=(), witness=None, tools=(), **models
 ):
     call = Call(answer, overrides, **models)
 
@@ -214,7 +215,12 @@ async def phone(
 
     devices = nullcontext((call, call.loudspeaker))
     async with open_conversation(
-        call.engines, lambda _: devices, text_stages, speech_stages, witness and witness(call.engines)
+        call.engines,
+        lambda _: devices,
+        text_stages,
+        speech_stages,
+        witness and witness(call.engines),
+        Toolbox(tools),
     ) as conversation:
         call.conversation = conversation
         collecting = asyncio.create_task(collect())

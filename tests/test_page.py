@@ -193,8 +193,8 @@ def test_markup_stays_text_and_an_unvoiced_reply_is_shown(visit):
 
 def test_an_action_is_shown_and_answered(visit):
     visit.page.locator("#transcript").click()
-    visit.as_the_game("player.say", npc="innkeeper", text="One ale, please.", action="sell")
-    expect(visit.page.locator(".action").first).to_contain_text(re.compile(r'Yrsolde acts sell\(.*item: "'))
+    visit.as_the_game("player.say", npc="innkeeper", text="One ale, please.", action="buy")
+    expect(visit.page.locator(".action").first).to_contain_text(re.compile(r'Yrsolde acts buy\(.*item: "'))
     visit.until(lambda: visit.gave("action.result"))
     assert "done" in [entry.get("result") for entry in visit.memory()]
 

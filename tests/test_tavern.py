@@ -33,15 +33,21 @@ async def test_a_tavern_with_two_players_is_saved_and_goes_on_on_another_server(
         await g.next("reply.started", npc="smith")
         await (await g.socket.ping())
         assert not g.all("reply.done"), "the ping did not wait for the models"
-        await g.ask("npc.stop", "reply.done")
+        answer = await g.ask("npc.stop", "reply.done")
+        assert 0 < answer["prefill_time_ms"] < answer["first_audio_ms"]
 
-        await g.send("player.say", npc="innkeeper", player="Bo", text="I'd like to buy two ales, please.")
+        await g.send(
+            "player.say",
+            npc="innkeeper",
+            player="Bo",
+            text="I'd like to buy two ales, please.",
+            text_only=True,
+        )
         sale = await g.next("reply.action", npc="innkeeper")
         assert (sale["name"], sale["arguments"]) == ("buy", {"item": "ale", "count": 2})
         await g.send("action.result", call=sale["call"], result="Bo paid four coppers.", respond=False)
         done = await g.next("reply.done", npc="innkeeper")
         assert done["prompt_tokens"] > done["tokens_generated"] > 0 and done["tokens_per_sec"] > 0
-        assert 0 < done["prefill_time_ms"] < done["first_audio_ms"]
 
         await g.send("npc.speak", npc="bard", text=STORY)
         await g.next("reply.started", npc="bard")

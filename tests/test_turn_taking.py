@@ -56,12 +56,12 @@ async def test_history_holds_the_reply_up_to_the_last_word_heard():
 
 @in_virtual_time
 async def test_audio_that_is_late_for_an_interrupted_reply_never_plays():
-    answers = {"First?": "Old one here. Old two. Old three.", "Second?": "New one. New two. New three."}
+    answers = {"First?": "Old one here. Old two. Old three.", "No, second?": "New one. New two. New three."}
     async with phone(answers.get, voice=fakes.Voice(delay=0.9)) as call:
         await call.say("First?")
         await call.until(events.ReplyStarted)
         await asyncio.sleep(0.2)
-        await call.say("Second?")
+        await call.say("No, second?")
         await call.until(events.ReplyDone, 2)
     assert call.heard == "Old New one. New two. New three."
 

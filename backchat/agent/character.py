@@ -1,5 +1,6 @@
 """One character's side of the core: its history, and the reply that it is giving."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -41,6 +42,7 @@ class CharacterState:
         self.current: ReplyState | None = None
         self.held = False
         self.last_reply = 0
+        self.quiet_since = -math.inf
         self._rewinds = opened.rewinds
         self._ledger = ledger
         self._improvisation: _Improvisation | None = None
@@ -141,6 +143,7 @@ class CharacterState:
         for call in reply.actions_reached():
             entry = ledger.identified(Entry("action", call=call))
             self.history.add_action(entry, reply.entry)
+            ledger.calls.add(entry.id, reply)
             ledger.decide(reply.action_event(ledger.t, entry.id, call))
         if reply.finished:
             self._conclude(reply)
@@ -188,9 +191,8 @@ class CharacterState:
         reply.write_down(reply.heard)
         if reply.ended and reply.ended.too_long and reply.ask.cue:
             # Kept, it would push every earlier turn out of the context.
-            for history in reply.histories:
-                history.remove([reply.ask.cue.id, reply.entry])
-        self.current = None
+            reply.retract()
+        self.current, self.quiet_since = None, ledger.t
         self.discard(reply)
         ledger.finished[reply.id] = reply
         if len(ledger.finished) > CUTTABLE_REPLIES:

@@ -43,8 +43,8 @@ class Core:
         self.ledger = Ledger()
         self.floor = Floor(self.ledger)
         self._settings = settings.turn
-        self._cues = Cues.of(settings.asr.language)
-        self._expected = settings.asr.hints
+        self._cues = Cues.of(settings.asr.language, settings.turn.wake_words)
+        self._expected = settings.asr.hints + settings.turn.wake_words
         self._has_turn_model = has_turn_model
         self._input_ended = False
 
@@ -57,13 +57,12 @@ class Core:
             if player.tracker.turn:
                 player.advance(self._hints(player), self._speakers())
         self._carry_on()
+        for ask in ledger.calls.follow_ups():
+            if character := self.characters.get(ask.character):
+                self._ask(character, ask)
         while self.floor.advance(self._speakers()):
             self._carry_on()
-        if (
-            self._input_ended
-            and self.floor.is_quiet
-            and not any(p.tracker.turn for p in self.players.values())
-        ):
+        if self._input_ended and self._is_idle():
             self._input_ended = False
             for character in self.characters.values():
                 character.end_improvisation(interrupted=True)
@@ -108,6 +107,9 @@ class Core:
                     self.players[microphone].abandon_turn()
                 case inbox.InputEnded():
                     self._input_ended = True
+                    for player in self.players.values():
+                        if player.tracker.push_to_talk:
+                            player.tracker.close()
                 case inbox.NamesExpected(names):
                     self._expected = tuple(dict.fromkeys(self._expected + names))
                 case inbox.Stopped(name):
@@ -140,6 +142,7 @@ class Core:
                 character.forget(seen.entry)
             case inbox.ActionAnswered():
                 character.take_result(seen.call, seen.result)
+                self.ledger.calls.answer(seen)
             case inbox.ContextFilled():
                 character.let_go(seen.entries)
             case inbox.Summarised():
@@ -168,6 +171,7 @@ class Core:
                 player.turn_to(None)
         self.floor.leave_scene(character)
         self.floor.stop(character)
+        self.ledger.calls.forget(character.name)
         del self.characters[character.name]
 
     def _listen(self, opened: inbox.MicrophoneOpened) -> None:
@@ -178,7 +182,9 @@ class Core:
         player = self.players[name]
         player.turn_to(self.characters.get(opened.character))
         player.opened = opened
-        player.tracker.settings = self._settings.model_copy(update=opened.turn)
+        turn = self._settings.model_copy(update=opened.turn)
+        waits = {"min_wait": turn.min_wait * turn.patience, "max_wait": turn.max_wait * turn.patience}
+        player.tracker.settings = turn.model_copy(update=waits)
         player.tracker.push_to_talk = opened.push_to_talk
 
     def _ask(self, character: CharacterState, ask: inbox.ReplyAsked) -> None:
@@ -201,6 +207,10 @@ class Core:
                 character.carry_on(
                     any(player.speaks_over(character, reply) for player in self.players.values())
                 )
+
+    def _is_idle(self) -> bool:
+        speaking = any(player.tracker.turn for player in self.players.values())
+        return self.floor.is_quiet and not speaking and not self.ledger.calls.awaited
 
     def _speakers(self) -> list[Claim]:
         return [

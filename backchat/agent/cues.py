@@ -1,7 +1,9 @@
 """What a transcript, and the turn model's opinion, say about whether the speaker has finished."""
 
 import tomllib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 import regex
@@ -12,6 +14,12 @@ _WORD = regex.compile(r"[\p{L}\p{M}\p{N}']+")
 _TRAILS_OFF = regex.compile(r"(?:\.\.\.|[…,;:，、\-–—])\W*\Z")
 _ASKS = regex.compile(r"[?？؟]\W*\Z")
 _STOPS = regex.compile(r"[.!。！।]\W*\Z")
+LONGEST_WAKE_PHRASE = 6
+WAKE_LIKENESS = 0.9
+
+
+def _spans(count: int, longest: int) -> Iterator[tuple[int, int]]:
+    return ((a, b) for a in range(count) for b in range(a + 1, min(a + longest, count) + 1))
 
 
 def words_of(text: str) -> list[str]:
@@ -25,11 +33,27 @@ class Cues:
     openers: frozenset[str] = frozenset()
     fillers: frozenset[str] = frozenset()
     murmurs: frozenset[str] = frozenset()
+    stops: frozenset[str] = frozenset()
+    wake_phrases: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, language: str) -> "Cues":
+    def of(cls, language: str, wake_words: Sequence[str] = ()) -> "Cues":
         languages = tomllib.loads(Path(__file__).with_name("cues.toml").read_text(encoding="utf-8"))
-        return cls(**{kind: frozenset(words.split()) for kind, words in languages.get(language, {}).items()})
+        kinds = {kind: frozenset(words.split()) for kind, words in languages.get(language, {}).items()}
+        return cls(**kinds, wake_phrases=frozenset("".join(words_of(phrase)) for phrase in wake_words))
+
+    def wakes(self, text: str) -> bool:
+        """A wake phrase counts however it is spaced, and with a letter more or less if it is long."""
+        words = split_words(text)
+        runs = ("".join(words_of("".join(words[a:b]))) for a, b in _spans(len(words), LONGEST_WAKE_PHRASE))
+        return any(
+            get_close_matches(run.removesuffix("'s"), self.wake_phrases, 1, WAKE_LIKENESS)
+            for run in runs
+            if run
+        )
+
+    def objects(self, text: str) -> bool:
+        return not self.stops.isdisjoint(words_of(text)[:1])
 
     def is_murmur(self, text: str) -> bool:
         words = words_of(text)
@@ -43,6 +67,7 @@ class Cues:
         if (
             _TRAILS_OFF.search(text)
             or set(words) <= self.openers
+            or "".join(words) in self.wake_phrases
             or words[-1] in self.never_last | self.fillers
         ):
             return True

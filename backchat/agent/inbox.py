@@ -123,6 +123,9 @@ class ActionAnswered:
     character: str
     call: str
     result: str | None
+    respond: bool | None = False
+    """Whether the character then says something. With None, it does if it acted without a word."""
+    id: RequestId = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from backchat.agent.calls import Calls
 from backchat.agent.commands import Command
 from backchat.agent.history import Entry
 from backchat.agent.reply_state import ReplyState
@@ -20,6 +21,7 @@ class Ledger:
         """Drafts, and replies under way."""
         self.finished: dict[int, ReplyState] = {}
         """The latest replies, whose place in the history can still be cut."""
+        self.calls = Calls()
         self.reply_ids = itertools.count(1)
         self._entry_ids = itertools.count(1)
 

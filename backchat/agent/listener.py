@@ -11,7 +11,7 @@ import numpy as np
 
 from backchat.agent import inbox
 from backchat.agent.commands import JudgeEnding, Transcribe
-from backchat.agent.turns import FRAME_SECONDS, PAUSE_FRAMES
+from backchat.agent.turns import AHEAD_SECONDS, FRAME_SECONDS, PAUSE_FRAMES
 from backchat.agent.witness import Witness
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
 from backchat.audio_io.devices import endless_silence
@@ -23,8 +23,6 @@ from backchat.pipeline.reports import Trouble
 
 # Kept beyond the longest turn, for a recogniser that is running late.
 SPARE_SECONDS = 30
-# Audio that is this far ahead of the clock was sent faster than it was spoken.
-AHEAD_SECONDS = 0.25
 
 Mark = inbox.MicrophoneOpened | inbox.GapPassed | inbox.TurnEnded | inbox.TurnAbandoned
 """Something that takes effect at its place in a microphone's audio."""
@@ -57,6 +55,7 @@ class Listener:
     def __init__(
         self, name: str, ears: Ears | None, duplex: DuplexOutput | None, longest_turn: float, host: Host
     ) -> None:
+        self.muted = False
         self._name = name
         self._recogniser = ears.recogniser if ears else None
         self._turn_model = ears.turn_model if ears else None
@@ -73,6 +72,9 @@ class Listener:
     @property
     def level(self) -> float:
         return rms(self._frames[-1]) if self._frames else 0.0
+
+    def as_heard(self, audio: Audio) -> Audio:
+        return Audio(silence(len(audio.samples)), audio.rate) if self.muted else audio
 
     async def run(self, source: Source) -> None:
         async with aclosing(source.listen()) as stream:
@@ -117,6 +119,7 @@ class Listener:
             await self._host.decided(self._name)
 
     async def _hear(self, audio: Audio) -> None:
+        audio = self.as_heard(audio)
         if self._duplex:
             await self._duplex.hear(audio)
         for frame in self._framer.cut(self._resampler.convert(audio)):

@@ -19,5 +19,7 @@ class Persona:
     lexicon: dict[str, str] = field(default_factory=dict)
     medium: Medium = "speech"
     options: Options = PLAIN
+    awaits_results: bool = False
+    """Whether every action is sure to get a result, which the conversation then waits for."""
     background: bool = False
     """Whether what it says to no player gives way to all other work."""

@@ -11,7 +11,11 @@ from backchat.agent.floor import Claim, Floor, Standing, make_way, replies_aroun
 from backchat.agent.history import Entry
 from backchat.agent.ledger import Ledger
 from backchat.agent.reply_state import Labels, ReplyState
-from backchat.agent.turns import Turn, TurnTracker
+from backchat.agent.turns import AHEAD_SECONDS, Turn, TurnTracker
+from backchat.pipeline.speech import join_clauses
+
+# Someone who goes on before this much of the reply has sounded is not reacting to it.
+SECOND_THOUGHT = 0.6
 
 
 class Player:
@@ -29,6 +33,10 @@ class Player:
         # On the conversation's timeline: when the open turn began, and when its voice was last heard.
         self._began = 0.0
         self._voiced = (0.0, 0.0)
+        self._was_invited = False
+        self._last: tuple[ReplyState, float] | None = None
+        """The reply to the last turn and that turn's start, while the two turns may still become one."""
+        self._earlier = ""
 
     @property
     def claim(self) -> Claim | None:
@@ -77,11 +85,8 @@ class Player:
         if turn is None or character is None:
             return
         self._ledger.decide(*tracker.requests(hints))
-        ask = self._ask(character, turn)
-        draft = self._draft
-        if draft and not (
-            turn.transcribed and (draft.ask, draft.revision) == (ask, character.history.revision)
-        ):
+        draft, current = self._draft, (self._ask(character, turn), character.history.revision)
+        if draft and not (turn.transcribed and (draft.ask, draft.revision) == current):
             self._discard_draft()
         if not turn.transcribed:
             return
@@ -89,11 +94,18 @@ class Player:
             if turn.closed or tracker.silence >= tracker.settings.min_wait:
                 self._end_turn()
             return
+        if not (turn.meant or self._is_addressed(turn)):
+            if tracker.is_over():
+                self._end_turn()
+            return
         if not turn.meant:
-            turn.meant = True
             self._ledger.decide(signals.WordsHeard())
         if tracker.settings.interruptions:
             make_way(character, self.opened.player)
+        if not turn.meant:
+            turn.meant = True
+            self._join_last_turn(character, turn)
+        ask = self._ask(character, turn)
         claim = self.claim
         if claim and self.opened.answered and self._floor.is_free(claim, speakers):
             self._answer(character, turn, ask)
@@ -108,6 +120,22 @@ class Player:
             self._draft = None
             draft.ask = replace(ask, cue=self._take_turn(turn))
             character.commit(draft)
+            self._last = None if turn.closed else (draft, self._began)
+
+    def _join_last_turn(self, character: CharacterState, turn: Turn) -> None:
+        """If the speaker had not finished after all, the reply is taken back and the turn goes on."""
+        last, self._last = self._last, None
+        if last is None or self._cues.objects(turn.text):
+            return
+        reply, began = last
+        is_latest = character.name == reply.ask.character and character.last_reply == reply.id
+        if reply.interrupted and is_latest and reply.ask.cue and not reply.has_acted:
+            reply.retract()
+            self._earlier, self._began = reply.ask.cue.text, began
+
+    def _is_addressed(self, turn: Turn) -> bool:
+        needs_waking = bool(self._cues.wake_phrases) and not self.tracker.push_to_talk
+        return not needs_waking or self._was_invited or self._cues.wakes(turn.text)
 
     def _put_by(self, claim: Claim, turn: Turn, ask: inbox.ReplyAsked) -> None:
         """The turn is over, but is not to be answered yet."""
@@ -130,6 +158,12 @@ class Player:
             self._voiced = self._offset, t
         if was_silent:
             self._began = turn.start + self._offset
+            is_recent = t - self.addressee.quiet_since <= self.tracker.settings.follow_up
+            self._was_invited = is_recent or self.addressee.current is not None
+            # Audio that comes faster than it was spoken says nothing of when its speaker heard the reply.
+            reply, is_live = self.addressee.current, self._began <= t + AHEAD_SECONDS
+            if not (self._last and self._last[0] is reply and reply.position < SECOND_THOUGHT and is_live):
+                self._last = None
             speaking = events.UserSpeaking(t, self.opened.player, True, **self._labels)
             self._ledger.decide(speaking, signals.SpeechBegan(turn.start))
             if self.addressee.npc:
@@ -137,7 +171,8 @@ class Player:
 
     def _ask(self, character: CharacterState, turn: Turn) -> inbox.ReplyAsked:
         player = self.opened.player
-        return inbox.ReplyAsked(character.name, Entry("line", turn.text, player), player, id=self.opened.id)
+        line = Entry("line", join_clauses([self._earlier, turn.text]), player)
+        return inbox.ReplyAsked(character.name, line, player, id=self.opened.id)
 
     def _words_end(self, turn: Turn) -> float:
         """Audio that came faster than real time ended when it came."""
@@ -153,16 +188,20 @@ class Player:
 
     def _take_turn(self, turn: Turn) -> Entry:
         player, end = self.opened.player, turn.words_end + self._voiced[0]
-        entry = self._ledger.identified(Entry("line", turn.text, player))
-        self._end_turn(entry)
+        text, continues = join_clauses([self._earlier, turn.text]), bool(self._earlier)
+        entry = self._ledger.identified(Entry("line", text, player))
+        self._end_turn(replace(entry, text=turn.text))
         self._ledger.decide(
-            events.UserTurn(self._ledger.t, player, turn.text, self._began, end, **self._labels)
+            events.UserTurn(self._ledger.t, player, text, self._began, end, continues, **self._labels)
         )
         return entry
 
     def _end_turn(self, entry: Entry | None = None) -> None:
         self._discard_draft()
         self.tracker.end_turn()
+        if self._earlier and entry is None and self.addressee:
+            self.addressee.remember(Entry("line", self._earlier, self.opened.player))
+        self._earlier = ""
         closed = signals.TurnClosed(self.opened.microphone, self.tracker.now)
         self._ledger.decide(
             events.UserSpeaking(self._ledger.t, self.opened.player, False, **self._labels),

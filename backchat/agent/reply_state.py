@@ -47,6 +47,7 @@ class ReplyState:
     paused: bool = True
     interrupted: bool = False
     lines_announced: int = 0
+    has_acted: bool = False
     actions: list[tuple[float, Call]] = field(default_factory=list)
     """Those that playback has yet to reach, and when it will."""
 
@@ -125,6 +126,7 @@ class ReplyState:
 
     def actions_reached(self) -> Iterator[Call]:
         while self.actions and (self.finished or (not self.paused and self.actions[0][0] <= self.position)):
+            self.has_acted = True
             yield self.actions.pop(0)[1]
 
     def action_event(self, t: float, call_id: str, call: Call) -> events.ReplyAction:
@@ -157,6 +159,12 @@ class ReplyState:
         short = report.final or self.interrupted or report.seconds < self.script.seconds - REPORT_SLACK
         if self.spoken:
             self.write_down(self.script.heard(report.seconds if short else math.inf))
+
+    def retract(self) -> None:
+        """Take it out of the histories, with the line that it answered."""
+        for history in self.histories:
+            history.remove([self.entry, self.ask.cue.id if self.ask.cue else self.entry])
+            history.revision += 1
 
     def write_down(self, heard: str) -> None:
         for history in self.histories:

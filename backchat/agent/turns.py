@@ -25,6 +25,8 @@ PART_PAUSE = 0.25
 NOISY_SECONDS = 0.5
 # Wordless sound after an unfinished phrase may last this many times `turn.max_wait`.
 THINKING_PATIENCE = 3
+# Audio that is this far ahead of the clock was sent faster than it was spoken.
+AHEAD_SECONDS = 0.25
 
 
 @dataclass
@@ -129,6 +131,7 @@ class TurnTracker:
             return
         (turn, covers), self._transcribing = self._transcribing, None
         text = join_clauses([turn.earlier_parts, text if words_of(text) else ""])
+        text = text or turn.text  # noise after the words can make the recogniser doubt them all
         if words_of(text) != words_of(turn.text) or turn.text_covers is None:
             turn.text, turn.words_end = text, covers
         turn.text_covers = covers

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from backchat.api.conversation import Conversation, open_conversation
 from backchat.api.loaded import Loaded
+from backchat.api.tools import Tool, Toolbox
 from backchat.assembly.loader import Engines, Loader
 from backchat.audio_io.routing import Route
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
+from backchat.errors import InputError
 from backchat.pipeline.graph import Stage
 from backchat.pipeline.speech import Speech
 from backchat.recording.folder import make_folder
@@ -39,6 +41,7 @@ class Agent(Loaded[Engines]):
         microphone: bool = True,
         text_stages: Sequence[Stage[str, str]] = (),
         speech_stages: Sequence[Stage[Speech, Speech]] = (),
+        tools: Sequence[Tool] = (),
         record: str | os.PathLike[str] | None = None,
     ) -> AbstractAsyncContextManager[Conversation]:
         """A conversation with a history of its own, which lasts until its `async with` block ends.
@@ -46,12 +49,15 @@ class Agent(Loaded[Engines]):
         `input` and `output` are audio files to use in place of the sound card. With no `input` and
         `microphone=False`, turns come only from `Conversation.say`. `text_stages` rewrite the
         clauses on their way to the voice, and `speech_stages` the speech that comes out of it.
-        `record` is a new folder to record it in.
+        `tools` are typed functions that the agent may call. `record` is a new folder to record it in.
         """
         engines = self._models
         input_file, output_file = (None if name is None else Path(name) for name in (input, output))
         route = Route(self._settings.audio, input_file, output_file, listen=microphone)
+        if tools and engines.llm is None:
+            raise InputError("Moshi alone has no LLM to call a tool: use the chain preset")
+        toolbox = Toolbox(tools)
         if record is not None:
             make_folder(Path(record), empty=True)
         recorder = None if record is None else Recorder(Path(record), "talk", engines)
-        return open_conversation(engines, route.open, text_stages, speech_stages, recorder)
+        return open_conversation(engines, route.open, text_stages, speech_stages, recorder, toolbox)

@@ -12,16 +12,18 @@ from backchat.agent.persona import Persona
 from backchat.agent.reply import Mouth
 from backchat.agent.runner import Runner
 from backchat.agent.witness import Witness
+from backchat.api.tools import Toolbox
 from backchat.assembly.loader import Engines
 from backchat.audio_io.devices import Loudspeaker, Microphone, SilentMicrophone
 from backchat.audio_io.files import FileMicrophone
 from backchat.audio_io.sound_card import CardMicrophone
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError, Notify
-from backchat.events import Event
+from backchat.events import Event, ReplyAction
 from backchat.pipeline.channel import Bound, Channel
 from backchat.pipeline.duplex import DuplexOutput
 from backchat.pipeline.graph import Stage
+from backchat.pipeline.interfaces import Options
 from backchat.pipeline.playout import Playout
 from backchat.pipeline.reports import Trouble
 from backchat.pipeline.speech import Speech
@@ -55,6 +57,18 @@ class Conversation:
     def level(self) -> float:
         """How loud the microphone is now, as an RMS between 0 and 1."""
         return max((listener.level for listener in self._runner.listeners.values()), default=0.0)
+
+    @property
+    def muted(self) -> bool:
+        """While set, nothing is heard or recorded. With `turn.push_to_talk`, setting it ends the turn."""
+        return any(listener.muted for listener in self._runner.listeners.values())
+
+    @muted.setter
+    def muted(self, muted: bool) -> None:
+        for name, listener in self._runner.listeners.items():
+            listener.muted = muted
+            if muted and self._settings.turn.push_to_talk:
+                self._runner.post(inbox.TurnEnded(name))
 
     def say(self, text: str) -> None:
         """Take a turn by typing. It interrupts a reply that is under way."""
@@ -100,11 +114,18 @@ async def open_conversation(
     text_stages: Sequence[Stage[str, str]] = (),
     speech_stages: Sequence[Stage[Speech, Speech]] = (),
     witness: Witness | None = None,
+    tools: Toolbox | None = None,
 ) -> AsyncIterator[Conversation]:
     settings = engines.settings
     events: Channel[Event] = Channel(UNREAD_EVENTS)
     mouth = Mouth.of(settings, engines.llm, engines.voices, text_stages, speech_stages)
-    runner = Runner(settings, engines.ears, mouth, events.push, witness=witness)
+
+    def emit(event: Event) -> None:
+        events.push(event)
+        if tools and isinstance(event, ReplyAction):
+            runner.spawn(tools.run(CHARACTER, event, runner.post))
+
+    runner = Runner(settings, engines.ears, mouth, emit, witness=witness)
     runner.over.add_done_callback(lambda _: events.close())
     async with AsyncExitStack() as scope:
         scope.push_async_callback(runner.witness.end)  # also if no device opens
@@ -112,7 +133,7 @@ async def open_conversation(
         if witness:
             loudspeaker.tap = partial(witness.played, CHARACTER)
             if isinstance(microphone, CardMicrophone | FileMicrophone):
-                microphone.tap = witness.captured
+                microphone.tap = lambda audio: witness.captured(runner.listeners[PLAYER].as_heard(audio))
         duplex = None
         if engines.duplex:
             stream = scope.enter_context(closing(engines.duplex.stream()))
@@ -123,9 +144,16 @@ async def open_conversation(
         scope.push_async_callback(runner.close)  # before the devices close
 
         output = duplex or Playout(loudspeaker, settings.audio.buffer)
-        runner.add_character(inbox.CharacterOpened(CHARACTER, Persona(settings.agent.instructions)), output)
+        options = Options(tools.actions if tools else ())
+        persona = Persona(settings.agent.instructions, options=options, awaits_results=True)
+        runner.add_character(inbox.CharacterOpened(CHARACTER, persona), output)
         if microphone:
-            runner.add_microphone(inbox.MicrophoneOpened(PLAYER, PLAYER, CHARACTER), microphone, duplex)
+            turn = settings.turn
+            opened = inbox.MicrophoneOpened(PLAYER, PLAYER, CHARACTER, turn.push_to_talk)
+            runner.add_microphone(opened, microphone, duplex)
+            # A file is one long press of the button.
+            needs_press = turn.push_to_talk and not isinstance(microphone, FileMicrophone)
+            runner.listeners[PLAYER].muted = turn.muted or needs_press
         await asyncio.sleep(0)  # the devices start now, at the timeline's zero
         yield Conversation(runner, events, settings, duplex)
     runner.raise_failure()

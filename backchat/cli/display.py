@@ -123,7 +123,8 @@ class _LiveView:
     def __rich__(self) -> Group:
         decibels = 20 * math.log10(max(self._conversation.level, 1e-6))
         lit = round(METER_WIDTH * min(1, max(0, 1 - decibels / METER_FLOOR_DB)))
-        state = "hearing you" if self._hearing else self._agent
+        idle = "muted" if self._conversation.muted and self._agent == "listening" else self._agent
+        state = "hearing you" if self._hearing else idle
         status = Text.assemble(
             ("━" * lit, "cyan"),
             ("─" * (METER_WIDTH - lit), "dim"),

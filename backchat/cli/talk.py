@@ -2,7 +2,9 @@
 
 import asyncio
 import io
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from backchat import events
@@ -10,7 +12,7 @@ from backchat.api.conversation import Conversation, check_typing, open_conversat
 from backchat.assembly.loader import open_loader
 from backchat.audio_io.routing import Route
 from backchat.cli.display import Show, notify, open_display
-from backchat.config.settings import Settings
+from backchat.config.settings import Settings, TurnSettings
 from backchat.recording.folder import make_folder
 from backchat.recording.manifest import seeded
 from backchat.recording.recorder import Recorder
@@ -39,11 +41,16 @@ async def talk(
             open_conversation(engines, route.open, witness=recorder) as conversation,
             asyncio.TaskGroup() as tasks,
         ):
-            typist = _Typist(conversation)
+            typist, keys = _Typist(conversation), None
             if typed:
                 tasks.create_task(typist.type_lines())
-            if route.is_live or (typed and sys.stdin.isatty()):
-                print(f"Ready: {'type' if typed else 'say'} something. Ctrl-C ends.", file=sys.stderr)
+                if sys.stdin.isatty():
+                    print("Ready: type something. Ctrl-C ends.", file=sys.stderr)
+            elif route.is_live:
+                # A program in the background that reads its terminal is stopped.
+                if conversation.muted or _is_in_foreground():
+                    keys = tasks.create_task(_toggle_on_enter(conversation))
+                print(f"Ready: {_how_to_talk(settings.turn)} Ctrl-C ends.", file=sys.stderr)
             try:
                 with open_display(conversation, as_json=as_json, live=not typed) as show:
                     return await follow(conversation, show, typist.notice)
@@ -51,6 +58,9 @@ async def talk(
                 if route.is_live:
                     return 0  # Ctrl-C is the only way to end a live conversation
                 raise
+            finally:
+                if keys:
+                    keys.cancel()
 
 
 async def follow(conversation: Conversation, *watchers: Show) -> int:
@@ -62,6 +72,27 @@ async def follow(conversation: Conversation, *watchers: Show) -> int:
         if isinstance(event, events.Error):
             status = 2 if event.code == "prompt_too_long" else 1
     return status
+
+
+def _how_to_talk(turn: TurnSettings) -> str:
+    if turn.push_to_talk:
+        return "press Enter, speak, and press Enter again."
+    if turn.muted:
+        return "the microphone is muted, and Enter turns it on and off."
+    return f"say {repr(turn.wake_words[0]) if turn.wake_words else 'something'}. Enter mutes."
+
+
+def _is_in_foreground() -> bool:
+    if not sys.stdin or not sys.stdin.isatty():
+        return False
+    with suppress(OSError):
+        return sys.platform == "win32" or os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return False
+
+
+async def _toggle_on_enter(conversation: Conversation) -> None:
+    while await in_thread(sys.stdin.buffer.readline):
+        conversation.muted = not conversation.muted
 
 
 class _Typist:

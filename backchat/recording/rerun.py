@@ -209,6 +209,7 @@ class _Performance:
 
     def _checked(self, persona: Persona) -> Persona:
         check_actions(persona.options.actions)
+        persona = replace(persona, awaits_results=False)  # only the recorded results will come
         voices = self._engines.voices
         if persona.voice is None or (voices and persona.voice in voices.names):
             return persona

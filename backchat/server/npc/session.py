@@ -16,7 +16,6 @@ from backchat.pipeline.speech import Viseme, Word
 from backchat.server import wire
 from backchat.server.microphone import Format
 from backchat.server.npc import answers, memory, requests
-from backchat.server.npc.actions import Results
 from backchat.server.npc.cast import Cast
 from backchat.server.npc.sheets import CharacterFile, Sheet
 from backchat.server.npc.streams import HEADER, Streams
@@ -37,7 +36,6 @@ class NpcSession(Session):
         self._lead = LEAD_SECONDS
         self._cast = Cast(file, self.engines, self._warn_once)
         self._streams = Streams(self)
-        self._results = Results(self.runner)
         self._post = self.runner.post
         self._sounding: dict[int, Labels] = {}
         self._warned: set[str] = set()
@@ -91,7 +89,6 @@ class NpcSession(Session):
         elif isinstance(event, events.ReplyDone):
             self._sounding.pop(event.reply, None)
         self.outbox.add(event.to_dict())
-        self._results.note(event)
 
     def translate_signal(self, signal: Signal) -> None:
         """The events say all that a game needs."""
@@ -150,8 +147,7 @@ class NpcSession(Session):
                     track.correct(request.seconds)
                 self._post(inbox.PlaybackReported(request.reply, request.seconds))
             case requests.ActionResult():
-                self.require_llm("a result")
-                self._results.take(request)
+                self._take_result(request)
             case requests.MemoryGet():
                 role = self._cast.roles[request.npc]
                 value = memory.save(role.character, role.sheet, self.runner.core.memory_of(request.npc))
@@ -253,6 +249,15 @@ class NpcSession(Session):
                 "limit", f"a character's keyed context may take {MOST_STATE_BYTES} bytes: remove some"
             )
         self._post(inbox.EntryAdded(request.npc, note))
+
+    def _take_result(self, request: requests.ActionResult) -> None:
+        self.require_llm("a result")
+        text = request.result if isinstance(request.result, str) else wire.write(request.result)
+        if len(text) > requests.LONGEST_TEXT:
+            raise Refusal("limit", f"a result may have {requests.LONGEST_TEXT} characters, not {len(text)}")
+        if (reply := self.runner.core.ledger.calls.open.get(request.call)) is None:
+            raise Refusal("unknown_call", f"no action {request.call!r} is waiting for its result")
+        self._post(inbox.ActionAnswered(reply.ask.character, request.call, text, request.respond, request.id))
 
     def _open_scene(self, request: requests.SceneOpen) -> None:
         self.require_llm("a scene")
