@@ -18,40 +18,35 @@ PROMPT = "Once upon a time, in a tavern by the sea,"
 TOKENS, ROUNDS, TARGET = 96, 9, 0.95
 
 
-async def main(model):
+async def compare(model, flash):
+    """Flash attention rounds otherwise, so both sides have it on, as backchat does by default, or both off."""
     greedy = {"llm.temperature": 0, "llm.repetition_penalty": 1, "llm.max_tokens": TOKENS}
-    settings = load_settings({"llm.model": model, "llm.device": "cpu"} | greedy)
+    settings = load_settings({"llm.model": model, "llm.device": "cpu", "llm.flash_attention": flash} | greedy)
     path, threads = files.fetch(ModelStore(None, print), settings.llm), settings.runtime.threads
-    rivals = {
-        f"Llama(flash_attn={flash})": llama_cpp.Llama(
-            str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
-        )
-        for flash in (False, True)
-    }
-    times, texts = {name: [] for name in ["backchat", *rivals]}, {}
+    llama = llama_cpp.Llama(
+        str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
+    )
+    ours, theirs, same = [], [], True
     async with Llm(settings) as llm:
-        # In turns, so that whatever else the machine does slows all alike.
+        # In turns, so that whatever else the machine does slows both alike.
         for _ in range(ROUNDS):
-            for name, spent in times.items():
-                began = time.perf_counter()
-                if name in rivals:
-                    text = rivals[name](PROMPT, max_tokens=TOKENS, temperature=0)["choices"][0]["text"]
-                else:
-                    text = (await llm.generate(PROMPT, raw=True)).text
-                spent.append(time.perf_counter() - began)
-                texts.setdefault(name, text)
-    passed = texts["backchat"] == texts["Llama(flash_attn=True)"]
-    for name, spent in times.items():
-        ratio = statistics.median(
-            theirs / ours for theirs, ours in zip(spent, times["backchat"], strict=True)
-        )
-        passed &= ratio >= TARGET
-        same = "same" if texts[name] == texts["backchat"] else "other"
-        speed = TOKENS / statistics.median(spent)
-        print(
-            f"{name:<24}{speed:6.1f} tokens/s; backchat at {ratio:.2f} of it (target {TARGET}); {same} text"
-        )
-    return 0 if passed else 1
+            began = time.perf_counter()
+            text = (await llm.generate(PROMPT, raw=True)).text
+            between = time.perf_counter()
+            same &= text == llama(PROMPT, max_tokens=TOKENS, temperature=0)["choices"][0]["text"]
+            ours.append(between - began)
+            theirs.append(time.perf_counter() - between)
+    ratio = statistics.median(other / own for other, own in zip(theirs, ours, strict=True))
+    print(
+        f"flash attention {'on' if flash else 'off'}: backchat {TOKENS / statistics.median(ours):.1f} tokens/s, "
+        f"Llama {TOKENS / statistics.median(theirs):.1f}; ratio {ratio:.2f} (target {TARGET}); "
+        f"{'the same' if same else 'OTHER'} greedy text"
+    )
+    return same and ratio >= TARGET
+
+
+async def main(model):
+    return 0 if all([await compare(model, flash) for flash in (True, False)]) else 1
 
 
 if __name__ == "__main__":

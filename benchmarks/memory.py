@@ -6,6 +6,7 @@ Usage: python -m benchmarks.memory [CASE...]
 import asyncio
 import json
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import aclosing
@@ -27,6 +28,14 @@ def _tiny():
         "tts.codec": str(folder / "snac"),
         "duplex.model": str(folder / "moshi"),
     }
+
+
+def _tiny_moss():
+    from tests import public_files, tiny_moss
+
+    folder = public_files.FOLDER / "tiny-moss-benchmark"
+    shutil.rmtree(folder, ignore_errors=True)
+    return tiny_moss.write_all(folder)
 
 
 def _full_shape():
@@ -56,6 +65,7 @@ CASES = {
     "three-voices": lambda: (["llm", "tts", "asr"], SMOL | _turn_model() | VOICES | {"llm.slots": 8}),
     "tiny-orpheus": lambda: (["tts"], _tiny() | ORPHEUS),
     "tiny-moshi": lambda: (["duplex"], _tiny() | {"duplex.mode": "alone"}),
+    "tiny-moss": lambda: (["tts"], _tiny_moss()),
     "full-orpheus": lambda: (["tts"], _full_shape() | ORPHEUS),
     "full-orpheus-untrimmed": lambda: (["backbone"], _full_shape() | ORPHEUS | {"tts.trim_head": False}),
 }

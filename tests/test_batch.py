@@ -21,7 +21,7 @@ CLEAN = '{"id": "Zoë 1", "prompt": "Salut, ça va ?"}\n{"prompt": "Hi\u2028ther
 @pytest.fixture
 def settings(tmp_path):
     model = tiny_gguf.write_gemma(tmp_path / "gemma.gguf", "gemma3")
-    return load_settings({"llm.model": model, "llm.max_tokens": 8, "llm.context": 256})
+    return load_settings({"llm.model": model, "llm.max_tokens": 8, "llm.context": 256, "llm.threads": 1})
 
 
 def write_batch(path, *lines):

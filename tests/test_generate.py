@@ -109,9 +109,10 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-async def test_a_file_that_is_no_text_model_is_refused_by_name(tmp_path, damage):
+async def test_a_file_that_is_no_text_model_is_refused_by_name(tmp_path, damage, capfd):
     path = tmp_path / "mon modèle.gguf"
     DAMAGE[damage](path, tiny_gguf.write_gemma(tmp_path / "whole.gguf", "gemma3").read_bytes())
     with pytest.raises(InputError, match=re.escape(str(path))):
         async with Llm(load_settings({"llm.model": path})) as llm:
             await llm.generate("Hello", raw=True)
+    assert not capfd.readouterr().err

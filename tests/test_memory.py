@@ -161,6 +161,15 @@ async def test_all_stages_share_the_budget_and_load_as_lowered(real_models):
         await Llm(load_settings(real_models | {"runtime.max_memory_gb": 0.2})).__aenter__()
 
 
+async def test_optional_voices_are_left_out_before_a_refusal(real_models):
+    notices, limited = [], {"llm.device": "cpu", "runtime.max_memory_gb": 0.54}
+    async with open_loader(load_settings(real_models | limited), notices.append) as loader:
+        engines = await loader.engines(listen=False, optional_voices=["en_US-john-medium"])
+    assert (
+        engines.voices.names == ("en_US-ljspeech-medium",) and "no memory for further voices" in notices[-1]
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize("case", memory.CASES)

@@ -51,7 +51,9 @@ def clip(tmp_path):
 
 @asynccontextmanager
 async def voices_of(overrides):
-    async with open_loader(load_settings({"tts.seed": 1} | overrides), lambda _: None) as loader:
+    async with open_loader(
+        load_settings({"tts.seed": 1, "runtime.threads": 1} | overrides), lambda _: None
+    ) as loader:
         yield await loader.voices()
 
 
@@ -157,7 +159,7 @@ async def test_lines_made_at_once_are_those_made_alone(named):
         "tts.temperature": 0,
     }
     async with voices_of(named | exact) as voices:
-        moss, lines = voices.get().moss, ["Aye.", "Mind the step!", "No."]
+        moss, lines = voices.get().moss, ["Aye.", "Mind it!", "No."]
         alone = [await frames_of(moss, line) for line in lines]
         together = await asyncio.gather(*(frames_of(moss, line) for line in lines))
     assert all(map(np.array_equal, alone, together)) and not np.array_equal(alone[0][0], alone[1][0])

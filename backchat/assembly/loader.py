@@ -95,6 +95,7 @@ class Loader:
         self._added_voices = voices
         if settings.tts.engine == "orpheus":
             orpheus_files.check_voice(needs.with_voices(settings, voices).tts)
+        remote = await self.llm() if settings.llm.url else None  # a wrong address fails before any download
         stages = stages_of(settings, listen=listen)
         try:
             await self.budget(*stages, optional_voices=optional_voices)
@@ -104,7 +105,7 @@ class Loader:
             await self.budget(*stages)
             self._notify(f"there is no memory for further voices, such as {optional_voices[-1]}")
             optional_voices = ()
-        llm = await self.llm()
+        llm = remote or await self.llm()
         named = await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
         ears = await self.ears() if listen else None
         duplex = await self.duplex() if settings.duplex.mode == "chain" else None
@@ -161,6 +162,8 @@ class Loader:
 
     async def voice(self) -> Voice:
         """The default voice alone."""
+        alone = self._settings.tts.model_copy(update={"voices": ()})
+        self._settings = self._settings.model_copy(update={"tts": alone})
         settings = (await self._budgeted_for("tts")).tts
         if settings.engine == "moss":
             return next(iter((await self._moss(settings)).values()))

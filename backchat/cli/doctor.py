@@ -39,6 +39,8 @@ async def doctor(settings: Settings) -> int:
         await checkup.run("input", checkup.microphone, optional=settings.audio.input is None)
         await checkup.run("output", checkup.loudspeaker, optional=settings.audio.output is None)
         await checkup.run("memory", checkup.memory)
+        if checkup.over_budget:
+            return checkup.status
         if settings.duplex.mode != "alone":
             await checkup.run("llm", checkup.llm)
             await checkup.run("tts", checkup.voice)
@@ -61,6 +63,7 @@ def word_errors(expected: str, heard: str) -> int:
 class _Checkup:
     def __init__(self, settings: Settings, loader: Loader) -> None:
         self.status = 0
+        self.over_budget = False
         self._settings = settings
         self._loader = loader
         self._spoken: Audio | None = None
@@ -101,6 +104,7 @@ class _Checkup:
         try:
             plan = await self._loader.budget(*stages_of(self._settings))
         except OverBudget:
+            self.over_budget = True
             raise
         except BackchatError as error:
             raise type(error)(f"cannot be estimated: {error}") from error

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from collections import deque
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 
 import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
-from llama_cpp.llama_cpp import _base_path
+from llama_cpp.llama_cpp import _base_path, _lib
 
 _ERROR_LEVEL = 4
 _OWN_MEMORY_GPU = 1
@@ -40,7 +41,8 @@ def first_error() -> str:
 @cache
 def function(library: str, name: str, result: type | None, *arguments: type) -> Any:
     """One of ggml's functions, which llama-cpp-python ships but does not bind."""
-    bound = getattr(load_shared_library(library, _base_path), name)
+    # Elsewhere, llama.cpp's handle finds them, and opening ggml by name could load a second copy of it.
+    bound = getattr(load_shared_library(library, _base_path) if sys.platform == "win32" else _lib, name)
     bound.restype, bound.argtypes = result, arguments
     return bound
 

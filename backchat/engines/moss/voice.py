@@ -37,8 +37,9 @@ class Moss:
         """Also measures the speed, so that even the first reply is gathered if it has to be."""
         [text, *_] = self.backbone.parts("Hello there.", reference)
         async with aclosing(self._line(text, "", reference, Deadline.now(), Deadline.now())) as pieces:
-            while self.speed == float("inf") and await anext(pieces, None):
-                pass
+            async for _ in pieces:
+                if self.speed < float("inf"):
+                    break
 
     async def speech(
         self, reference: Codes | None, deadline: Deadline, clauses: AsyncIterator[str]
