@@ -1,11 +1,13 @@
 """What a transcript, and the turn model's opinion, say about whether the speaker has finished."""
 
+import math
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
+import numpy as np
 import regex
 
 from backchat.pipeline.speech import split_words
@@ -14,12 +16,24 @@ _WORD = regex.compile(r"[\p{L}\p{M}\p{N}']+")
 _TRAILS_OFF = regex.compile(r"(?:\.\.\.|[…,;:，、\-–—])\W*\Z")
 _ASKS = regex.compile(r"[?？؟]\W*\Z")
 _STOPS = regex.compile(r"[.!。！।]\W*\Z")
+
+# Log-odds that a turn is over. They are a logistic fit to the tuning half of benchmarks/turn_set.py.
+PRIOR, LLM_WEIGHT, STOP_WEIGHT, QUESTION_WEIGHT, TURN_MODEL_WEIGHT = 2.5, 0.8, 0.7, 1.6, 0.5
+SURE = 1.6
+DOUBTS = {-4.0: 1.0, -2.0: 0.65, 0.0: 0.48, 1.0: 0.3, SURE: 0.1, 2.6: 0.0}
+"""The doubt at some of those odds."""
+
 LONGEST_WAKE_PHRASE = 6
 WAKE_LIKENESS = 0.9
 
 
 def _spans(count: int, longest: int) -> Iterator[tuple[int, int]]:
     return ((a, b) for a in range(count) for b in range(a + 1, min(a + longest, count) + 1))
+
+
+def _odds_of_ending(text: str, likelihood: float) -> float:
+    mark = QUESTION_WEIGHT if _ASKS.search(text) else STOP_WEIGHT if _STOPS.search(text) else 0.0
+    return PRIOR + LLM_WEIGHT * math.log(max(likelihood, 1e-6)) + mark
 
 
 def words_of(text: str) -> list[str]:
@@ -73,17 +87,28 @@ class Cues:
             return True
         return self._ends_weakly(text) and not (_ASKS.search(text) or _STOPS.search(text))
 
-    def settles_it(self, text: str) -> bool:
+    def settles_it(self, text: str, likelihood: float | None = None) -> bool:
         """Whether the words are better evidence than the turn model, which then need not run."""
-        return self.dangles(text) or self._is_whole_question(text)
+        if likelihood is None:
+            return self.dangles(text) or self._is_whole_question(text)
+        return self.dangles(text) or _odds_of_ending(text, likelihood) >= SURE
 
-    def doubt(self, text: str, finished: float | None) -> float:
+    def doubt(self, text: str, finished: float | None, likelihood: float | None = None) -> float:
         """From 0, when the turn is surely over, to 1, when more is surely coming.
 
-        Whisper closes most fragments with a full stop, so that alone proves little.
+        `finished` is the turn model's opinion, and `likelihood` the LLM's.
         """
         if self.dangles(text):
             return 1.0
+        if likelihood is None:
+            return self._doubt_by_punctuation(text, finished)
+        odds = _odds_of_ending(text, likelihood)
+        if finished is not None and odds < SURE:
+            odds += TURN_MODEL_WEIGHT * (2 * finished - 1)
+        return float(np.interp(odds, list(DOUBTS), list(DOUBTS.values())))
+
+    def _doubt_by_punctuation(self, text: str, finished: float | None) -> float:
+        """Whisper closes most fragments with a full stop, so that alone proves little."""
         if self._is_whole_question(text):
             return 0.1
         # Each row: the turn model says finished; there is no turn model; it says unfinished.

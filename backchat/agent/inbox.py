@@ -210,6 +210,14 @@ class EndingJudged:
 
 
 @dataclass(frozen=True)
+class EndingWeighed:
+    """The probability, to the LLM, that a sentence ends where the turn that it is answering does."""
+
+    reply: int
+    probability: float
+
+
+@dataclass(frozen=True)
 class ClauseWritten:
     reply: int
     text: str
@@ -260,5 +268,5 @@ class Summarised:
 
 
 Hearing = FrameHeard | GapPassed | Transcribed | EndingJudged
-Writing = ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
+Writing = EndingWeighed | ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
 Observation = Request | Hearing | Writing | ContextFilled | Summarised | News

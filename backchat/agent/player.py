@@ -84,7 +84,10 @@ class Player:
         tracker, character, turn = self.tracker, self.addressee, self.tracker.turn
         if turn is None or character is None:
             return
-        self._ledger.decide(*tracker.requests(hints))
+        # The turn model waits for the draft, so that it runs in time that would be spent waiting anyway.
+        self._ledger.decide(
+            *tracker.requests(hints, may_judge=self._draft.ready if self._draft else turn.is_put_off)
+        )
         draft, current = self._draft, (self._ask(character, turn), character.history.revision)
         if draft and not (turn.transcribed and (draft.ask, draft.revision) == current):
             self._discard_draft()
@@ -95,6 +98,7 @@ class Player:
                 self._end_turn()
             return
         if not (turn.meant or self._is_addressed(turn)):
+            turn.is_put_off = True
             if tracker.is_over():
                 self._end_turn()
             return
@@ -111,10 +115,12 @@ class Player:
             self._answer(character, turn, ask)
         elif claim and tracker.is_over():
             self._put_by(claim, turn, ask)
+        turn.is_put_off = self._draft is None
 
     def _answer(self, character: CharacterState, turn: Turn, ask: inbox.ReplyAsked) -> None:
         tracker = self.tracker
-        draft = self._draft = self._draft or character.draft(ask, self._words_end(turn))
+        draft = self._draft = self._draft or character.draft(ask, self._words_end(turn), tracker.is_judged)
+        turn.likelihood = draft.ending
         # Until there is something to play, nothing is lost by leaving the turn open for more.
         if tracker.is_over() and (draft.ready or turn.closed or tracker.silence >= tracker.settings.max_wait):
             self._draft = None

@@ -51,6 +51,10 @@ class Turn:
     """The `end` that the turn model was last asked about."""
     judged: bool = False
     finished: float | None = None
+    likelihood: float | None = None
+    """The LLM's probability that a sentence ends after `text`."""
+    is_put_off: bool = False
+    """Whether no reply is being drafted for it."""
 
     @property
     def transcribed(self) -> bool:
@@ -82,6 +86,12 @@ class TurnTracker:
         return self.now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
 
     @property
+    def is_judged(self) -> bool:
+        """Whether the cues have a say in when the turn ends."""
+        is_fixed = self.push_to_talk or self.settings.min_wait == self.settings.max_wait
+        return not is_fixed and not (self.turn and self.turn.closed)
+
+    @property
     def undecided(self) -> bool:
         """Whether the turn may be over, and only the models have yet to tell."""
         turn = self.turn
@@ -111,7 +121,7 @@ class TurnTracker:
         elif self._quiet_frames >= PAUSE_FRAMES:
             turn.speaking = False
 
-    def requests(self, hints: tuple[str, ...]) -> list[Transcribe | JudgeEnding]:
+    def requests(self, hints: tuple[str, ...], may_judge: bool) -> list[Transcribe | JudgeEnding]:
         turn = self.turn
         if turn is None or self._transcribing:
             return []
@@ -121,7 +131,7 @@ class TurnTracker:
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
-        if self._needs_turn_model(turn) and turn.judging != turn.end:
+        if may_judge and self._needs_turn_model(turn) and turn.judging != turn.end:
             turn.judging, turn.judged = turn.end, False
             return [JudgeEnding(self._microphone, turn.start - PRE_ROLL, turn.end)]
         return []
@@ -133,7 +143,7 @@ class TurnTracker:
         text = join_clauses([turn.earlier_parts, text if words_of(text) else ""])
         text = text or turn.text  # noise after the words can make the recogniser doubt them all
         if words_of(text) != words_of(turn.text) or turn.text_covers is None:
-            turn.text, turn.words_end = text, covers
+            turn.text, turn.words_end, turn.likelihood = text, covers, None
         turn.text_covers = covers
         turn.trusted = turn.trusted or bool(text)
         patience = self.settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
@@ -155,7 +165,11 @@ class TurnTracker:
             return True
         if self.push_to_talk or self._voiced_frames or self.now - turn.end < settings.min_wait:
             return False
-        doubt = 1.0 if self._awaits_turn_model(turn) else self._cues.doubt(turn.text, turn.finished)
+        doubt = (
+            1.0
+            if self._awaits_turn_model(turn)
+            else self._cues.doubt(turn.text, turn.finished, turn.likelihood)
+        )
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
 
     def close(self) -> None:
@@ -173,8 +187,8 @@ class TurnTracker:
         self.turn, self._last_end, self._voiced_frames = None, self.now, 0
 
     def _needs_turn_model(self, turn: Turn) -> bool:
-        has_a_say = not (self.push_to_talk or turn.closed) and self.settings.min_wait < self.settings.max_wait
-        return self._has_turn_model and has_a_say and bool(turn.text) and not self._cues.settles_it(turn.text)
+        has_a_say = self._has_turn_model and self.is_judged and bool(turn.text)
+        return has_a_say and not self._cues.settles_it(turn.text, turn.likelihood)
 
     def _awaits_turn_model(self, turn: Turn) -> bool:
         return self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)

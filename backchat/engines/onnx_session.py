@@ -21,15 +21,15 @@ def _register_shared_arena() -> None:
 
 
 def open_session(
-    path: Path, threads: int, *, share_memory: bool = False, gpu: int | None = None
+    path: Path | bytes, threads: int, *, share_memory: bool = False, gpu: int | None = None
 ) -> onnxruntime.InferenceSession:
     """A session keeps the working memory of its largest call. With `share_memory`, all keep it together."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    # Spinning threads would take the cores from whichever model runs next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Threads that spun on after a call would take the cores from whichever model runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if share_memory:
         _register_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
@@ -37,7 +37,8 @@ def open_session(
     try:
         session = onnxruntime.InferenceSession(path, options, providers=providers)
     except Exception as error:  # onnxruntime's exceptions share no base class
-        raise InputError(f"cannot load {path} as an ONNX model: {error}") from error
+        name = path if isinstance(path, Path) else "the graph"
+        raise InputError(f"cannot load {name} as an ONNX model: {error}") from error
     if gpu is not None and CUDA not in session.get_providers():  # it falls back to the CPU without an error
-        raise InputError(f"onnxruntime cannot run {path} on GPU {gpu}: check its CUDA and cuDNN libraries")
+        raise InputError(f"onnxruntime cannot run {path!s} on GPU {gpu}: check its CUDA and cuDNN libraries")
     return session

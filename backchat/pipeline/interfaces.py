@@ -46,6 +46,8 @@ class Options:
     """Whether one of them must be."""
     max_tokens: int | None = None
     """A limit below `llm.max_tokens`."""
+    weigh_ending: bool = False
+    """Whether to begin with an `Ending`, if the model can tell."""
 
 
 PLAIN = Options()
@@ -63,7 +65,14 @@ class Usage:
     """Whether the token limit ended it."""
 
 
-Written = str | Call | Usage
+@dataclass(frozen=True)
+class Ending:
+    """How likely the LLM found it that a sentence would end after the user's last word."""
+
+    probability: float
+
+
+Written = str | Call | Usage | Ending
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:

@@ -32,7 +32,16 @@ HARMLESS = (
 )
 """Those that name no file, address or model."""
 CHOOSING_MODELS = {f"{section}.model" for section in ("asr", "turn", "llm", "tts", "duplex")} | {
-    *("llm.url", "llm.precision", "tts.engine", "tts.voice", "tts.voices", "tts.codec", "duplex.mode")
+    *(
+        "llm.url",
+        "llm.config",
+        "llm.precision",
+        "tts.engine",
+        "tts.voice",
+        "tts.voices",
+        "tts.codec",
+        "duplex.mode",
+    )
 }
 
 

@@ -2,19 +2,20 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from cachetools import LRUCache, cached
 
 from backchat.config.settings import LlmSettings
+from backchat.engines.llama import ending
 from backchat.engines.llama.engine import LlamaEngine
 from backchat.engines.llama.intent import IntentPrompt, Question
 from backchat.engines.llama.reply import Reply
 from backchat.engines.llama.template import ChatTemplate
 from backchat.engines.llama.wording import as_text
-from backchat.pipeline.actions import Action, callable_now
+from backchat.pipeline.actions import Action, Call, callable_now
 from backchat.pipeline.gate import Deadline, Gate, Rank, Worker
 from backchat.pipeline.interfaces import PLAIN, Message, Options, Written, check_room
 
@@ -48,14 +49,22 @@ class LlamaChat(LlamaEngine):
         check_room(len(prompt), self._settings)
         limit = min(options.max_tokens or self._settings.max_tokens, self._settings.max_tokens)
         reply = Reply(self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline)
+        said = ending.up_to_last_word(self.model, prompt, messages[-1].text) if options.weigh_ending else []
+        return reply.with_usage(self._parts(reply, messages, options, actions), ending_after=said)
+
+    def _parts(
+        self, reply: Reply, messages: Sequence[Message], options: Options, actions: Sequence[Action]
+    ) -> AsyncGenerator[str | Call, None]:
         if not options.actions and not any(message.calls for message in messages):
-            return reply.with_usage(reply.talk())
+            return reply.talk()
         question = None
         if actions and messages and messages[-1].role == "user" and self.model.parameters < ASKED_BELOW:
-            question = Question(partial(self._intent, options.actions), messages[-1].text)
+            question = Question(
+                partial(self._intent, options.actions), messages[-1].words or messages[-1].text
+            )
         if options.required:
-            return reply.with_usage(reply.act(actions, None if self._writes_calls else question))
-        return reply.with_usage(reply.talk_and_act(actions, question, own_calls=self._writes_calls))
+            return reply.act(actions, None if self._writes_calls else question)
+        return reply.talk_and_act(actions, question, own_calls=self._writes_calls)
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         read = asyncio.Event()

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import ctranslate2
 import numpy as np
 from tokenizers import Tokenizer
 
 from backchat.audio_io.audio import LISTENING_RATE, Samples
 from backchat.engines.mel import FRAMES_PER_SECOND, HOP, log_mel
+from backchat.engines.whisper import runtimes
 from backchat.errors import InputError
 from backchat.pipeline.gate import Deadline, Gate, Worker
 from backchat.pipeline.speech import join_clauses
@@ -38,10 +38,12 @@ class _Reading:
 
 class Whisper:
     def __init__(self, folder: Path, language: str, threads: int, gate: Gate, gpu: int | None = None) -> None:
-        where = {"compute_type": "int8"} if gpu is None else {"device": "cuda", "device_index": gpu}
         try:
-            self._model = ctranslate2.models.Whisper(str(folder), intra_threads=threads, **where)
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            # The token for silence was renamed in large-v3.
+            silence = "nospeech" if self._tokenizer.token_to_id("<|nospeech|>") else "nocaptions"
+            self.marks = runtimes.Marks(*self._token_ids("startoftranscript", "endoftext", silence))
+            self.runtime = runtimes.load(folder, self.marks, threads, gpu)
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"asr.model: cannot load {folder}: {error}") from error
         self._tokenizer.encode_special_tokens = True
@@ -63,24 +65,17 @@ class Whisper:
         self._worker.close()
 
     def _decode(self, samples: Samples, hints: Sequence[str], window: int) -> _Reading:
-        features = log_mel(samples, self._model.n_mels, window * FRAMES_PER_SECOND)
+        features = log_mel(samples, self.runtime.bands, window * FRAMES_PER_SECOND)
         prompt = self._hint_tokens(hints) + self._task
         # Scripts other than Latin take several tokens a syllable.
-        per_second = 16 if self._model.is_multilingual else 8
+        per_second = 16 if self.runtime.is_multilingual else 8
         most = min(MOST_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
-        [result] = self._model.generate(
-            ctranslate2.StorageView.from_array(features[np.newaxis]),
-            [prompt],
-            beam_size=1,
-            max_length=max(2 * most, len(prompt) + most),  # CTranslate2 writes at most half of this
-            return_scores=True,
-            return_no_speech_prob=True,
-        )
-        tokens = result.sequences_ids[0]
+        decoded = self.runtime.decode(features, prompt, most)
+        tokens = decoded.tokens
         text = self._tokenizer.decode(tokens).strip()
         return _Reading(
             text,
-            is_speech=_is_speech(result.no_speech_prob, result.scores[0]),
+            is_speech=_is_speech(decoded.no_speech_probability, decoded.mean_log_probability),
             looped=len(tokens) >= most or bool(_REPEATS.search(text)),
         )
 
@@ -92,7 +87,7 @@ class Whisper:
         return self._token_ids("startofprev") + list(names[-MOST_HINT_TOKENS:])
 
     def _language_tokens(self, language: str) -> list[str]:
-        if not self._model.is_multilingual:
+        if not self.runtime.is_multilingual:
             if language != "en":
                 raise InputError(
                     f"asr.model knows only English, but asr.language is {language!r}: "
