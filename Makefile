@@ -19,16 +19,23 @@ ifndef FLAG_$(BACKEND)
 $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
-.PHONY: talk demo test test-clients lint schema bench bench-delay bench-orpheus bench-gpu portaudio test-packages
+.PHONY: talk serve demo test test-slow test-clients lint schema portaudio test-packages
+.PHONY: bench $(addprefix bench-,delay server recording manners generate orpheus gpu memory)
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
+
+serve: .venv/installed
+	@$(BIN)/backchat serve $(ARGS)
 
 demo: .venv/installed
 	@$(BIN)/backchat demo $(ARGS)
 
 test: test-packages .venv/installed-torch
 	$(BIN)/pytest $(ARGS)
+
+test-slow: test-packages .venv/installed-torch
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-clients: .venv/installed-dev .venvs/agents/installed .venvs/pipecat/installed
 	$(BIN)/pytest tests/clients/frameworks.py $(ARGS)
@@ -51,7 +58,10 @@ bench: .venv/installed-dev .venvs/pipecat/installed
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)
 
-bench-orpheus bench-gpu: bench-%: .venv/installed-torch
+bench-server bench-recording bench-manners bench-generate: bench-%: test-packages .venv/installed-dev
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-orpheus bench-gpu bench-memory: bench-%: .venv/installed-torch
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 portaudio:

@@ -19,7 +19,7 @@ TOKENS, ROUNDS, TARGET = 96, 9, 0.95
 
 
 async def compare(model, flash):
-    """Flash attention rounds otherwise, so both sides have it on, as backchat does by default, or both off."""
+    """Flash attention rounds otherwise, so both sides have it on, or both off as they do by default."""
     greedy = {"llm.temperature": 0, "llm.repetition_penalty": 1, "llm.max_tokens": TOKENS}
     settings = load_settings({"llm.model": model, "llm.device": "cpu", "llm.flash_attention": flash} | greedy)
     path, threads = files.fetch(ModelStore(None, print), settings.llm), settings.runtime.threads

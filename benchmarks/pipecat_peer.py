@@ -31,7 +31,7 @@ from pipecat.transports.websocket.server import (
 )
 from pipecat.workers.runner import WorkerRunner
 
-from benchmarks.caller import INSTRUCTIONS, MAX_TOKENS, RATE
+from backchat.cli.caller import INSTRUCTIONS, MAX_TOKENS, RATE
 
 LISTENING_RATE = 16_000
 

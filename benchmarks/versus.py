@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from backchat.cli.caller import Result, Turn, phone, read_script, summarise
 from benchmarks import contenders, turn_set, word_errors
-from benchmarks.caller import Result, Turn, phone, read_script, summarise
 
 # Pipecat never shortens its prompt, so both get a fresh conversation this often.
 TURNS_PER_CALL = 21

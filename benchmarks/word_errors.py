@@ -1,6 +1,5 @@
 """Word error rates, and the transcripts of Whisper on its whole 30 s window to compare with."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,8 @@ import numpy as np
 import soxr
 
 from backchat.audio_io.audio import LISTENING_RATE
-from benchmarks.caller import RATE, load_clip
+from backchat.cli.caller import RATE, load_clip
+from backchat.pipeline.word_errors import word_errors, words_of
 
 # Whisper leaves these out, and is not wrong to.
 _FILLERS = {"um", "uh", "hmm"}
@@ -16,7 +16,9 @@ _FILLERS = {"um", "uh", "hmm"}
 
 def error_rate(said: Sequence[str], heard: Sequence[str]) -> float:
     """In percent."""
-    errors = sum(_edits(_words(a), _words(b)) for a, b in zip(said, heard, strict=True))
+    errors = sum(
+        word_errors(" ".join(_words(a)), " ".join(_words(b))) for a, b in zip(said, heard, strict=True)
+    )
     return round(100 * errors / sum(len(_words(text)) for text in said), 1)
 
 
@@ -33,13 +35,4 @@ def whole_window(model: Path, clips: Sequence[Path]) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    return [word for word in re.findall(r"[\w']+", text.lower()) if word not in _FILLERS]
-
-
-def _edits(said: list[str], heard: list[str]) -> int:
-    row = list(range(len(heard) + 1))
-    for count, word in enumerate(said, 1):
-        above, row = row, [count]
-        for at, other in enumerate(heard):
-            row.append(min(above[at] + (word != other), above[at + 1] + 1, row[at] + 1))
-    return row[-1]
+    return [word for word in words_of(text) if word not in _FILLERS]

@@ -78,6 +78,7 @@ class Llm:
         self.answer = answer if callable(answer) else lambda _: answer
         self.settings = settings
         self.prompts = []
+        self.endings = {}
         self.requests = []
         self.prepared = []
         self.words_written = 0
@@ -91,6 +92,9 @@ class Llm:
     async def prepare(self, messages, options=PLAIN):
         check_room(sum(len(message.text.split()) for message in messages), self.settings, preparing=True)
         self.prepared.append(messages)
+
+    async def weigh_ending(self, text, deadline):
+        return self.endings.get(text)
 
     async def _write(self, answer):
         for count, word in enumerate(split_words(answer) if isinstance(answer, str) else answer, 1):
@@ -205,9 +209,18 @@ class Call:
 
 @asynccontextmanager
 async def phone(
-    answer="Very good.", overrides=None, text_stages=(), speech_stages=(), witness=None, tools=(), **models
+    answer="Very good.",
+    overrides=None,
+    text_stages=(),
+    speech_stages=(),
+    witness=None,
+    tools=(),
+    microphone=None,
+    **models,
 ):
     call = Call(answer, overrides, **models)
+    if microphone:
+        call.listen = lambda: microphone(call)
 
     async def collect():
         async for event in call.conversation:

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 from backchat import Audio
-from backchat.cli.doctor import word_errors
+from backchat.pipeline.word_errors import word_errors
 from tests.noises import noises
 
 NO_PORTAUDIO = """

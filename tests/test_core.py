@@ -10,6 +10,7 @@ from backchat.agent import commands, inbox
 from backchat.agent.core import Core
 from backchat.agent.history import Entry
 from backchat.agent.persona import Persona
+from backchat.pipeline.interfaces import Ending
 from backchat.pipeline.reports import Played
 
 SETTINGS = {allowed: load_settings({"turn.interruptions": allowed}) for allowed in (True, False)}
@@ -45,6 +46,14 @@ class World:
                 )
             case commands.JudgeEnding(player, _, until):
                 self.due.append([inbox.EndingJudged(player, until, self.random.choice([None, 0.1, 0.9]))])
+            case commands.WeighEnding(player, text):
+                self.due.append(
+                    [
+                        inbox.EndingWeighed(
+                            player, text, self.random.choice([None, Ending(0.5, 0.1), Ending(0, 0)])
+                        )
+                    ]
+                )
             case commands.Generate(_, reply):
                 speech = [
                     inbox.ClauseWritten(reply, "So it is."),

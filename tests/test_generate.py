@@ -27,9 +27,7 @@ async def llm(smol_gguf):
 
 
 async def test_greedy_text_and_logits_are_those_of_llama_cpps_own_class(llm, smol_gguf):
-    theirs = llama_cpp.Llama(
-        str(smol_gguf), n_threads=2, n_threads_batch=2, flash_attn=True, logits_all=True, verbose=False
-    )
+    theirs = llama_cpp.Llama(str(smol_gguf), n_threads=2, n_threads_batch=2, logits_all=True, verbose=False)
     expected = theirs(STORY, max_tokens=12, temperature=0)
     ours = await llm.generate(STORY, raw=True)
     assert (ours.text, ours.tokens_generated, ours.finish_reason) == (

@@ -8,9 +8,7 @@ import pytest
 from faster_whisper.feature_extractor import FeatureExtractor
 
 from backchat import InputError
-from backchat.agent.cues import words_of
 from backchat.audio_io.audio import Framer
-from backchat.cli.doctor import word_errors
 from backchat.config.settings import AsrSettings
 from backchat.engines.mel import log_mel
 from backchat.engines.silero import Silero
@@ -18,6 +16,7 @@ from backchat.engines.smart_turn import SmartTurn
 from backchat.engines.whisper import files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.pipeline.gate import Deadline, Gate
+from backchat.pipeline.word_errors import word_errors, words_of
 from tests import public_files
 from tests.noises import noises
 

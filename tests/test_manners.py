@@ -9,9 +9,14 @@ import pytest
 from backchat import Agent, InputError, events, load_settings
 from backchat.agent.cues import Cues
 from backchat.api.tools import Toolbox
+from backchat.config.settings import TtsSettings
+from backchat.engines import piper
 from backchat.pipeline.actions import Call
+from backchat.pipeline.gate import Gate
+from backchat.pipeline.interfaces import Ending
 from tests import fakes
 from tests.fakes import phone
+from tests.room import converse_in_room
 from tests.test_turn_taking import MONTHS
 from tests.virtual_time import in_virtual_time
 
@@ -232,3 +237,52 @@ async def test_a_real_model_calls_a_method(real_models, tmp_path):
         conversation.finish()
         happened = [event.type async for event in conversation]
     assert (kitchen.minutes, happened.count("reply.action")) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "ending", "finished", "wait"),
+    [
+        ("Open the gate.", Ending(0.5, 0.05), 0.0, 0.28),
+        ("I really need.", Ending(0.0002, 0.0001), 1.0, 1.15),
+        ("Although I like coffee.", Ending(0.003, 0.6), 1.0, 1.5),
+        ("Open the gate.", None, 1.0, 0.48),
+    ],
+)
+@in_virtual_time
+async def test_the_llm_tells_a_whole_sentence_from_one_that_whisper_only_closed(
+    words, ending, finished, wait
+):
+    async with phone(turn_model=fakes.TurnModel(finished), recogniser=fakes.Recogniser(0.05)) as call:
+        call.llm.endings[words] = ending
+        await call.ask(words)
+    assert call.all(events.ReplyStarted)[0].delay.total == pytest.approx(wait, abs=0.1)
+
+
+@in_virtual_time
+async def test_a_voice_that_the_detector_is_unsure_of_is_answered_but_does_not_stop_a_reply():
+    class Unsure(fakes.Detector):
+        async def probability(self, frame):
+            return 0.3 * await super().probability(frame)
+
+    async with phone(MONTHS, detector=Unsure()) as call:
+        await call.say("Name the months?")
+        await call.until(events.ReplyStarted)
+        done = await call.ask("January February")
+    assert (call.turns, done.heard, call.all(events.ReplyPaused)) == (["Name the months?"], MONTHS, [])
+
+
+@pytest.mark.parametrize(("delay", "decibels"), [(0.02, -6), (0.25, -12)])
+def test_on_open_loudspeakers_it_ignores_itself_and_hears_a_person(store, whisper, speak, delay, decibels):
+    voice = piper.Piper(piper.fetch(store, TtsSettings()), 1.0, 2, Gate(), seed=1)
+    voice.close()
+    reply, person = (
+        "You should leave before dawn, for the road is long.",
+        speak("Please tell me about Italy instead."),
+    )
+    alone, over = converse_in_room(voice, whisper, reply, person, delay, decibels, seed=0)
+    assert [event.type for event in alone if event.type != "reply.text"] == [
+        "user.turn",
+        "reply.started",
+        "reply.done",
+    ]
+    assert "Italy" in [event.text for event in over if isinstance(event, events.UserTurn)][-1]

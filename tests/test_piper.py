@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backchat import InputError, load_settings
-from backchat.agent.cues import words_of
 from backchat.assembly.loader import open_loader
 from backchat.assembly.needs import fetchers
 from backchat.config.settings import TtsSettings
@@ -21,6 +20,7 @@ from backchat.pipeline.lexicon import FIRST_MARK, NO_LEXICON, Lexicon
 from backchat.pipeline.line import render_line, speaking
 from backchat.pipeline.visemes import VISEMES, guess_visemes, visemes_of
 from backchat.pipeline.voices import Voices
+from backchat.pipeline.word_errors import words_of
 
 NAMES = {"Yrsolde": "/ɪrˈzoʊldə/", "Tuk": "/tʊk/", "Qx": "/kæts/", "Zq": "/bəˈnænəz/", "Xq Zzt": "gardener"}
 

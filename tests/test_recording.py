@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from backchat import InputError, events, load_settings
 from backchat.agent.core import REVISION
 from backchat.agent.witness import Witness
+from backchat.pipeline.word_errors import word_errors
 from backchat.recording import tracks
-from backchat.recording.comparison import Comparison, Thresholds, word_error
+from backchat.recording.comparison import Comparison, Thresholds
 from backchat.recording.exchanges import exchanges_in
 from backchat.recording.plan import Plan
 from backchat.recording.reader import Recording
@@ -191,7 +192,10 @@ async def test_the_duplex_presets_replay_and_rerun_and_stages_are_kept(tmp_path,
     }
     if mode == "chain":
         [voice] = [line for line in stages if line["stage"] == "voice"]
-        assert fakes.words_in(soundfile.read(tmp_path / voice["audio"]["file"], dtype="float32")[0]) == "It is nine."
+        assert (
+            fakes.words_in(soundfile.read(tmp_path / voice["audio"]["file"], dtype="float32")[0])
+            == "It is nine."
+        )
     _, [exchange], _ = await rerun_with(tmp_path, "It is nine.", overrides, duplex=moshi())
     assert exchange.heard == done.heard != ""
 
@@ -346,4 +350,4 @@ def test_the_first_released_recording_opens_whole():
 
 @pytest.mark.parametrize(("found", "share"), [("A b, c d!", 0), ("a c d", 0.25), ("x a b y d", 0.5), ("", 1)])
 def test_word_error(found, share):
-    assert word_error("a b c d", found) == share
+    assert word_errors("a b c d", found) / 4 == share

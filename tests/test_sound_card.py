@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from backchat.cli.doctor import word_errors
+from backchat.pipeline.word_errors import word_errors
 from tests.virtual_card import virtual_card
 
 pytestmark = pytest.mark.skipif(

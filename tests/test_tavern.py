@@ -8,9 +8,9 @@ import sys
 
 import psutil
 
-from backchat.agent.cues import words_of
 from backchat.audio_io import pcm
 from backchat.pipeline.visemes import VISEMES
+from backchat.pipeline.word_errors import words_of
 from tests.serving import game, real_server
 
 STORY = "Long ago, when the river ran backwards, a miller lost his hat. He walked for nine days to find it."

@@ -96,16 +96,15 @@ class CharacterState:
             self._summarise()
             self.prepare()
 
-    def draft(self, ask: inbox.ReplyAsked, turn_end: float, weigh_ending: bool = False) -> ReplyState:
+    def draft(self, ask: inbox.ReplyAsked, turn_end: float) -> ReplyState:
         ledger = self._ledger
         persona = ask.persona or self.persona
         if ask.player is not None:
             persona = replace(persona, background=False)
         reply = ReplyState(next(ledger.reply_ids), ask, persona, self.history.revision, turn_end, ledger.t)
         ledger.replies[reply.id] = reply
-        options = replace(persona.options, weigh_ending=weigh_ending)
         source = self._prompt(persona).answering(ask.cue) if ask.script is None else ask.script
-        ledger.decide(Generate(self.name, reply.id, source, replace(persona, options=options)))
+        ledger.decide(Generate(self.name, reply.id, source, persona))
         return reply
 
     def discard(self, reply: ReplyState) -> None:

@@ -23,6 +23,14 @@ class JudgeEnding:
 
 
 @dataclass(frozen=True)
+class WeighEnding:
+    """Ask the LLM whether a sentence could end here."""
+
+    microphone: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Prepare:
     """Warm the LLM for this character's next turn."""
 
@@ -77,4 +85,6 @@ class Finish:
     pass
 
 
-Command = Transcribe | JudgeEnding | Prepare | Summarise | Generate | Play | Pause | Drop | Finish
+Command = (
+    Transcribe | JudgeEnding | WeighEnding | Prepare | Summarise | Generate | Play | Pause | Drop | Finish
+)

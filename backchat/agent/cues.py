@@ -10,18 +10,22 @@ from pathlib import Path
 import numpy as np
 import regex
 
+from backchat.pipeline.interfaces import Ending
 from backchat.pipeline.speech import split_words
+from backchat.pipeline.word_errors import words_of
 
-_WORD = regex.compile(r"[\p{L}\p{M}\p{N}']+")
 _TRAILS_OFF = regex.compile(r"(?:\.\.\.|[…,;:，、\-–—])\W*\Z")
 _ASKS = regex.compile(r"[?？؟]\W*\Z")
 _STOPS = regex.compile(r"[.!。！।]\W*\Z")
 
 # Log-odds that a turn is over. They are a logistic fit to the tuning half of benchmarks/turn_set.py.
-PRIOR, LLM_WEIGHT, STOP_WEIGHT, QUESTION_WEIGHT, TURN_MODEL_WEIGHT = 2.5, 0.8, 0.7, 1.6, 0.5
-SURE = 1.6
-DOUBTS = {-4.0: 1.0, -2.0: 0.65, 0.0: 0.48, 1.0: 0.3, SURE: 0.1, 2.6: 0.0}
+PRIOR, STOP_WEIGHT, COMMA_WEIGHT, MARK_WEIGHT, TURN_MODEL_WEIGHT = 1.85, 1.15, -0.6, 0.6, 0.5
+FITTED_LANGUAGE = "en"
+SURE = 1.8
+DOUBTS = {-4.0: 1.0, -2.0: 0.65, 0.0: 0.56, 1.0: 0.45, SURE: 0.08, 2.8: 0.0}
 """The doubt at some of those odds."""
+# Whisper puts a question mark after "Can you recommend" too, but seldom after a longer beginning.
+LONG_QUESTION = 6
 
 LONGEST_WAKE_PHRASE = 6
 WAKE_LIKENESS = 0.9
@@ -31,13 +35,10 @@ def _spans(count: int, longest: int) -> Iterator[tuple[int, int]]:
     return ((a, b) for a in range(count) for b in range(a + 1, min(a + longest, count) + 1))
 
 
-def _odds_of_ending(text: str, likelihood: float) -> float:
-    mark = QUESTION_WEIGHT if _ASKS.search(text) else STOP_WEIGHT if _STOPS.search(text) else 0.0
-    return PRIOR + LLM_WEIGHT * math.log(max(likelihood, 1e-6)) + mark
-
-
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.casefold().replace("’", "'"))
+def _odds_of_ending(text: str, ending: Ending) -> float:
+    stop, comma = (math.log(max(probability, 1e-6)) for probability in (ending.stop, ending.comma))
+    has_mark = bool(_ASKS.search(text) or _STOPS.search(text))
+    return PRIOR + STOP_WEIGHT * stop + COMMA_WEIGHT * comma + MARK_WEIGHT * has_mark
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ class Cues:
     murmurs: frozenset[str] = frozenset()
     stops: frozenset[str] = frozenset()
     wake_phrases: frozenset[str] = frozenset()
+    asks_llm: bool = False
 
     @classmethod
     def of(cls, language: str, wake_words: Sequence[str] = ()) -> "Cues":
         languages = tomllib.loads(Path(__file__).with_name("cues.toml").read_text(encoding="utf-8"))
         kinds = {kind: frozenset(words.split()) for kind, words in languages.get(language, {}).items()}
-        return cls(**kinds, wake_phrases=frozenset("".join(words_of(phrase)) for phrase in wake_words))
+        wake_phrases = frozenset("".join(words_of(phrase)) for phrase in wake_words)
+        return cls(**kinds, wake_phrases=wake_phrases, asks_llm=language == FITTED_LANGUAGE)
 
     def wakes(self, text: str) -> bool:
         """A wake phrase counts however it is spaced, and with a letter more or less if it is long."""
@@ -87,22 +90,28 @@ class Cues:
             return True
         return self._ends_weakly(text) and not (_ASKS.search(text) or _STOPS.search(text))
 
-    def settles_it(self, text: str, likelihood: float | None = None) -> bool:
-        """Whether the words are better evidence than the turn model, which then need not run."""
-        if likelihood is None:
-            return self.dangles(text) or self._is_whole_question(text)
-        return self.dangles(text) or _odds_of_ending(text, likelihood) >= SURE
+    def is_worth_weighing(self, text: str) -> bool:
+        is_long_question = self._is_whole_question(text) and len(split_words(text)) >= LONG_QUESTION
+        # Of "Yes." an LLM knows no more than the recogniser did.
+        is_one_word = len(split_words(text)) == 1 and bool(_STOPS.search(text))
+        return self.asks_llm and bool(text) and not (self.dangles(text) or is_long_question or is_one_word)
 
-    def doubt(self, text: str, finished: float | None, likelihood: float | None = None) -> float:
+    def settles_it(self, text: str, ending: Ending | None = None) -> bool:
+        """Whether the words are better evidence than the turn model, which then need not run."""
+        if ending is None:
+            return self.dangles(text) or self._is_whole_question(text)
+        return self.dangles(text) or _odds_of_ending(text, ending) >= SURE
+
+    def doubt(self, text: str, finished: float | None, ending: Ending | None = None) -> float:
         """From 0, when the turn is surely over, to 1, when more is surely coming.
 
-        `finished` is the turn model's opinion, and `likelihood` the LLM's.
+        `finished` is the turn model's opinion, and `ending` the LLM's.
         """
         if self.dangles(text):
             return 1.0
-        if likelihood is None:
+        if ending is None:
             return self._doubt_by_punctuation(text, finished)
-        odds = _odds_of_ending(text, likelihood)
+        odds = _odds_of_ending(text, ending)
         if finished is not None and odds < SURE:
             odds += TURN_MODEL_WEIGHT * (2 * finished - 1)
         return float(np.interp(odds, list(DOUBTS), list(DOUBTS.values())))

@@ -8,9 +8,9 @@ from enum import IntEnum
 from backchat import events
 from backchat.agent import inbox
 from backchat.agent.character import CharacterState
-from backchat.agent.cues import words_of
 from backchat.agent.ledger import Ledger
 from backchat.agent.reply_state import ReplyState
+from backchat.pipeline.word_errors import words_of
 
 MOST_WAITING = 64
 # Replies to no player that may run at once. More would only make each other stutter.

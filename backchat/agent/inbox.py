@@ -9,7 +9,7 @@ from backchat.agent.history import Entry, Memory
 from backchat.agent.persona import Persona
 from backchat.events import RequestId
 from backchat.pipeline.actions import Call
-from backchat.pipeline.interfaces import Usage
+from backchat.pipeline.interfaces import Ending, Usage
 from backchat.pipeline.reports import News
 from backchat.pipeline.speech import Word
 
@@ -211,10 +211,11 @@ class EndingJudged:
 
 @dataclass(frozen=True)
 class EndingWeighed:
-    """The probability, to the LLM, that a sentence ends where the turn that it is answering does."""
+    """The answer to `WeighEnding`."""
 
-    reply: int
-    probability: float
+    microphone: str
+    text: str
+    ending: Ending | None
 
 
 @dataclass(frozen=True)
@@ -267,6 +268,6 @@ class Summarised:
     entries: tuple[str, ...]
 
 
-Hearing = FrameHeard | GapPassed | Transcribed | EndingJudged
-Writing = EndingWeighed | ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
+Hearing = FrameHeard | GapPassed | Transcribed | EndingJudged | EndingWeighed
+Writing = ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
 Observation = Request | Hearing | Writing | ContextFilled | Summarised | News

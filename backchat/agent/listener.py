@@ -11,7 +11,7 @@ import numpy as np
 
 from backchat.agent import inbox
 from backchat.agent.commands import JudgeEnding, Transcribe
-from backchat.agent.turns import AHEAD_SECONDS, FRAME_SECONDS, PAUSE_FRAMES
+from backchat.agent.turns import AHEAD_SECONDS, FRAME_SECONDS, TAIL_FRAMES
 from backchat.agent.witness import Witness
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
 from backchat.audio_io.devices import endless_silence
@@ -105,7 +105,7 @@ class Listener:
         probability = None
         try:
             if self._turn_model:
-                samples = self._between(request.start, request.until + PAUSE_FRAMES * FRAME_SECONDS)
+                samples = self._between(request.start, request.until + TAIL_FRAMES * FRAME_SECONDS)
                 probability = await self._turn_model.finished(samples, Deadline.now())
         except Exception as error:
             self._post(Trouble(f"the turn model failed ({describe(error)}); check turn.model"))

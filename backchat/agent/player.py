@@ -16,6 +16,8 @@ from backchat.pipeline.speech import join_clauses
 
 # Someone who goes on before this much of the reply has sounded is not reacting to it.
 SECOND_THOUGHT = 0.6
+# How long the end of a reply may still be coming back to the microphone.
+ECHO_SECONDS = 0.5
 
 
 class Player:
@@ -71,6 +73,8 @@ class Player:
                 if seen.error:
                     failure = events.Error(self._ledger.t, "recognition_failed", seen.error, **self._labels)
                     self._ledger.decide(failure)
+            case inbox.EndingWeighed():
+                self.tracker.take_weight(seen.text, seen.ending)
             case inbox.EndingJudged():
                 self.tracker.take_judgement(seen.until, seen.probability)
 
@@ -119,8 +123,7 @@ class Player:
 
     def _answer(self, character: CharacterState, turn: Turn, ask: inbox.ReplyAsked) -> None:
         tracker = self.tracker
-        draft = self._draft = self._draft or character.draft(ask, self._words_end(turn), tracker.is_judged)
-        turn.likelihood = draft.ending
+        draft = self._draft = self._draft or character.draft(ask, self._words_end(turn))
         # Until there is something to play, nothing is lost by leaving the turn open for more.
         if tracker.is_over() and (draft.ready or turn.closed or tracker.silence >= tracker.settings.max_wait):
             self._draft = None
@@ -154,10 +157,11 @@ class Player:
 
     def _hear(self, frame: inbox.FrameHeard) -> None:
         if self.addressee is None:
-            self.tracker.hear(frame.until, 0.0)
+            self.tracker.hear(frame.until, 0.0, is_quiet=False)
             return
         t, was_silent = self._ledger.t, self.tracker.turn is None
-        self.tracker.hear(frame.until, frame.speech_probability)
+        is_quiet = not replies_around(self.addressee) and t - self.addressee.quiet_since > ECHO_SECONDS
+        self.tracker.hear(frame.until, frame.speech_probability, is_quiet)
         if (turn := self.tracker.turn) is None:
             return
         if turn.end == frame.until:

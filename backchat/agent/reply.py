@@ -15,7 +15,7 @@ from backchat.pipeline.actions import Call
 from backchat.pipeline.clauses import PIECES, clauses_of
 from backchat.pipeline.gate import Deadline, Rank
 from backchat.pipeline.graph import Flow, Stage, open_graph
-from backchat.pipeline.interfaces import Ending, LanguageModel, Message, Usage, Written
+from backchat.pipeline.interfaces import LanguageModel, Message, Usage, Written
 from backchat.pipeline.playout import Output
 from backchat.pipeline.speech import CHARACTERS_PER_SECOND, SPEECH_BOUND, Speech
 from backchat.pipeline.voices import Voices
@@ -117,9 +117,6 @@ class Reply:
         async for item in written:
             if isinstance(item, Usage):
                 self._usage = item
-                continue
-            if isinstance(item, Ending):
-                self._post(inbox.EndingWeighed(self._id, item.probability))
                 continue
             trace.trace("written", text=item)
             if isinstance(item, Call):

@@ -36,7 +36,6 @@ class ReplyState:
     entry: str = ""
     histories: list[History] = field(default_factory=list)
     """Those that hold `entry`: the speaker's, and any overhearer's."""
-    ending: float | None = None
     written_at: float | None = None
     voiced_at: float | None = None
     started: events.Delay | None = None
@@ -94,8 +93,6 @@ class ReplyState:
 
     def learn(self, t: float, news: inbox.Writing | Played) -> None:
         match news:
-            case inbox.EndingWeighed():
-                self.ending = news.probability
             case inbox.ClauseWritten():
                 self.script.written.append(news.text)
                 self.written_at, self.usage = self.written_at or t, news.usage

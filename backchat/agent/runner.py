@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, assert_never
@@ -20,6 +21,7 @@ from backchat.errors import BackchatError, PromptTooLong, describe, first_cause
 from backchat.events import Event
 from backchat.pipeline import trace
 from backchat.pipeline.duplex import DuplexOutput
+from backchat.pipeline.gate import Deadline
 from backchat.pipeline.playout import Output
 from backchat.pipeline.reports import Trouble
 
@@ -165,6 +167,8 @@ class Runner:
                 self.spawn(self.listeners[microphone].transcribe(command))
             case commands.JudgeEnding(microphone):
                 self.spawn(self.listeners[microphone].judge(command))
+            case commands.WeighEnding():
+                self.spawn(self._weigh(command))
             case commands.Prepare(name):
                 self._seats[name].stop_preparing()
                 self._seats[name].preparing = self.spawn(self._prepare(command))
@@ -189,6 +193,12 @@ class Runner:
                 self._end(None)
             case _:
                 assert_never(command)
+
+    async def _weigh(self, command: commands.WeighEnding) -> None:
+        ending = None
+        with suppress(BackchatError):  # the draft meets the same fault, and reports it
+            ending = await self._mouth.llm.weigh_ending(command.text, Deadline.now()) if self._mouth else None
+        self.post(inbox.EndingWeighed(command.microphone, command.text, ending))
 
     async def _prepare(self, command: commands.Prepare) -> None:
         if self._mouth is None:

@@ -2,18 +2,24 @@
 
 from dataclasses import dataclass
 
-from backchat.agent.commands import JudgeEnding, Transcribe
-from backchat.agent.cues import Cues, words_of
+from backchat.agent.commands import JudgeEnding, Transcribe, WeighEnding
+from backchat.agent.cues import Cues
 from backchat.audio_io.audio import LISTENING_RATE
 from backchat.config.settings import TurnSettings
-from backchat.pipeline.interfaces import VAD_FRAME
+from backchat.pipeline.interfaces import VAD_FRAME, Ending
 from backchat.pipeline.speech import join_clauses
+from backchat.pipeline.word_errors import words_of
 
 FRAME_SECONDS = VAD_FRAME / LISTENING_RATE
 ONSET_FRAMES = 2
-PAUSE_FRAMES = 2
+PAUSE_FRAMES = 1
+# Audio that is given to a model runs on this far past the voice, if it has come by then.
+TAIL_FRAMES = 2
 # Once a voice is on, it takes a lower probability than `turn.threshold` to count as silence.
 SUSTAIN = 0.7
+# The detector is unsure of a voice on the telephone. While the agent is silent, this share of
+# `turn.threshold` is worth a transcript if it lasts, until the voice proves to be clear.
+FAINT, FAINT_FRAMES, CLEAR = 0.45, 4, 0.85
 # The detector is late for soft beginnings.
 PRE_ROLL = 0.4
 # In sound that never pauses, look for words this often, in case it is only noise.
@@ -37,6 +43,7 @@ class Turn:
     part_start: float
     trusted: bool
     """Whether the agent should fall silent for it."""
+    faint: bool = False
     speaking: bool = True
     meant: bool = False
     """Whether it has proved to be more than noise or a murmur."""
@@ -51,8 +58,10 @@ class Turn:
     """The `end` that the turn model was last asked about."""
     judged: bool = False
     finished: float | None = None
-    likelihood: float | None = None
-    """The LLM's probability that a sentence ends after `text`."""
+    weighing: str | None = None
+    """The `text` that the LLM was last asked about."""
+    weighed: bool = False
+    ending: Ending | None = None
     is_put_off: bool = False
     """Whether no reply is being drafted for it."""
 
@@ -74,6 +83,7 @@ class TurnTracker:
         self._last_end = 0.0
         self._noisy_until = -1.0
         self._voiced_frames = 0
+        self._faint_frames = 0
         self._quiet_frames = 0
         # The turn being transcribed and its `end` at the time. One request at a time, so none pile up.
         self._transcribing: tuple[Turn, float] | None = None
@@ -86,7 +96,7 @@ class TurnTracker:
         return self.now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
 
     @property
-    def is_judged(self) -> bool:
+    def _is_judged(self) -> bool:
         """Whether the cues have a say in when the turn ends."""
         is_fixed = self.push_to_talk or self.settings.min_wait == self.settings.max_wait
         return not is_fixed and not (self.turn and self.turn.closed)
@@ -99,17 +109,29 @@ class TurnTracker:
             return turn is not None
         if self.push_to_talk or turn.speaking or self.now - turn.end < self.settings.min_wait:
             return False
-        return not turn.transcribed or self._awaits_turn_model(turn) or self.is_over()
+        return not turn.transcribed or self._awaits_models(turn) or self.is_over()
 
-    def hear(self, until: float, probability: float) -> None:
+    def hear(self, until: float, probability: float, is_quiet: bool) -> None:
+        """`is_quiet` says that the agent is not speaking, so that faint sound cannot be its echo."""
         self.now = until
-        turn = self.turn
-        voiced = probability >= self.settings.threshold * (SUSTAIN if turn and turn.speaking else 1)
+        turn, threshold = self.turn, self.settings.threshold
+        if turn and probability >= CLEAR:
+            turn.faint = False
+        share = (FAINT if turn and turn.faint else 1) * (SUSTAIN if turn and turn.speaking else 1)
+        voiced = probability >= threshold * share
         self._voiced_frames = self._voiced_frames + 1 if voiced else 0
+        self._faint_frames = self._faint_frames + 1 if probability >= threshold * FAINT else 0
         self._quiet_frames = 0 if voiced else self._quiet_frames + 1
         if turn is None:
-            if self._voiced_frames >= ONSET_FRAMES:
-                self._begin()
+            is_sure = (
+                probability >= max(CLEAR, threshold) and not is_quiet
+            )  # over a reply, every frame counts
+            if (
+                is_sure
+                or self._voiced_frames >= ONSET_FRAMES
+                or (is_quiet and self._faint_frames >= FAINT_FRAMES)
+            ):
+                self._begin(faint=is_quiet and probability < CLEAR)
         elif turn.closed:
             return
         elif until - turn.start >= self.settings.max_length:
@@ -121,7 +143,9 @@ class TurnTracker:
         elif self._quiet_frames >= PAUSE_FRAMES:
             turn.speaking = False
 
-    def requests(self, hints: tuple[str, ...], may_judge: bool) -> list[Transcribe | JudgeEnding]:
+    def requests(
+        self, hints: tuple[str, ...], may_judge: bool
+    ) -> list[Transcribe | JudgeEnding | WeighEnding]:
         turn = self.turn
         if turn is None or self._transcribing:
             return []
@@ -131,7 +155,15 @@ class TurnTracker:
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
-        if may_judge and self._needs_turn_model(turn) and turn.judging != turn.end:
+        if self._needs_llm(turn) and turn.weighing != turn.text:
+            turn.weighing, turn.weighed = turn.text, False
+            return [WeighEnding(self._microphone, turn.text)]
+        if (
+            may_judge
+            and not self._awaits_llm(turn)
+            and self._needs_turn_model(turn)
+            and turn.judging != turn.end
+        ):
             turn.judging, turn.judged = turn.end, False
             return [JudgeEnding(self._microphone, turn.start - PRE_ROLL, turn.end)]
         return []
@@ -143,7 +175,8 @@ class TurnTracker:
         text = join_clauses([turn.earlier_parts, text if words_of(text) else ""])
         text = text or turn.text  # noise after the words can make the recogniser doubt them all
         if words_of(text) != words_of(turn.text) or turn.text_covers is None:
-            turn.text, turn.words_end, turn.likelihood = text, covers, None
+            turn.text, turn.words_end = text, covers
+            turn.weighing, turn.ending = None, None
         turn.text_covers = covers
         turn.trusted = turn.trusted or bool(text)
         patience = self.settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
@@ -156,6 +189,10 @@ class TurnTracker:
         if self.turn and self.turn.judging == until:
             self.turn.judged, self.turn.finished = True, probability
 
+    def take_weight(self, text: str, ending: Ending | None) -> None:
+        if self.turn and self.turn.weighing == text:
+            self.turn.weighed, self.turn.ending = True, ending
+
     def is_over(self) -> bool:
         """Whether the silence has lasted as long as the cues ask for."""
         turn, settings = self.turn, self.settings
@@ -165,11 +202,7 @@ class TurnTracker:
             return True
         if self.push_to_talk or self._voiced_frames or self.now - turn.end < settings.min_wait:
             return False
-        doubt = (
-            1.0
-            if self._awaits_turn_model(turn)
-            else self._cues.doubt(turn.text, turn.finished, turn.likelihood)
-        )
+        doubt = 1.0 if self._awaits_models(turn) else self._cues.doubt(turn.text, turn.finished, turn.ending)
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
 
     def close(self) -> None:
@@ -184,26 +217,33 @@ class TurnTracker:
 
     def forget(self) -> None:
         """Nothing heard so far will be part of a turn."""
-        self.turn, self._last_end, self._voiced_frames = None, self.now, 0
+        self.turn, self._last_end, self._voiced_frames, self._faint_frames = None, self.now, 0, 0
 
     def _needs_turn_model(self, turn: Turn) -> bool:
-        has_a_say = self._has_turn_model and self.is_judged and bool(turn.text)
-        return has_a_say and not self._cues.settles_it(turn.text, turn.likelihood)
+        has_a_say = self._has_turn_model and self._is_judged and bool(turn.text)
+        return has_a_say and not self._cues.settles_it(turn.text, turn.ending)
 
-    def _awaits_turn_model(self, turn: Turn) -> bool:
-        return self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
+    def _needs_llm(self, turn: Turn) -> bool:
+        return self._is_judged and self._cues.is_worth_weighing(turn.text)
+
+    def _awaits_llm(self, turn: Turn) -> bool:
+        return self._needs_llm(turn) and not (turn.weighed and turn.weighing == turn.text)
+
+    def _awaits_models(self, turn: Turn) -> bool:
+        awaits_turn_model = self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
+        return awaits_turn_model or self._awaits_llm(turn)
 
     def _is_thinking(self, turn: Turn) -> bool:
         """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""
         return self._cues.dangles(turn.text)
 
-    def _begin(self) -> None:
-        start = max(self.now - self._voiced_frames * FRAME_SECONDS, self._last_end)
+    def _begin(self, faint: bool) -> None:
+        start = max(self.now - min(self._faint_frames, FAINT_FRAMES) * FRAME_SECONDS, self._last_end)
         part_start = max(start - PRE_ROLL, self._last_end)
-        self.turn = Turn(start, self.now, part_start, trusted=self.now > self._noisy_until)
+        self.turn = Turn(start, self.now, part_start, trusted=self.now > self._noisy_until, faint=faint)
 
     def _resume(self, turn: Turn) -> None:
         pause = self.now - self._voiced_frames * FRAME_SECONDS - turn.end
         if turn.transcribed and pause >= PART_PAUSE and turn.end - turn.part_start >= PART_SECONDS:
-            turn.earlier_parts, turn.part_start = turn.text, turn.end + PAUSE_FRAMES * FRAME_SECONDS
+            turn.earlier_parts, turn.part_start = turn.text, turn.end + TAIL_FRAMES * FRAME_SECONDS
         turn.speaking, turn.end = True, self.now

@@ -108,6 +108,8 @@ class Loader:
         llm = remote or await self.llm()
         named = await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
         ears = await self.ears() if listen else None
+        if ears:
+            await llm.weigh_ending("Hello.", Deadline.now())  # the first call tests the model
         duplex = await self.duplex() if settings.duplex.mode == "chain" else None
         return Engines(self._settings, llm, named, ears, duplex, await self._identities(settings))
 

@@ -116,8 +116,8 @@ def _moment(text: str) -> float:
     return hours * 3600 + minutes * 60 + seconds
 
 
-def _for_rerun(meaning: str, **options: Any) -> Any:
-    return typer.Option(help=meaning, rich_help_panel="With --rerun", **options)
+def _for_rerun(meaning: str, *flag: str, **options: Any) -> Any:
+    return typer.Option(*flag, help=meaning, rich_help_panel="With --rerun", **options)
 
 
 @app.command()
@@ -137,15 +137,23 @@ def replay(
     rerun: Annotated[
         bool, typer.Option("--rerun", help="Put its input to live models, and compare.")
     ] = False,
-    trust: Annotated[bool, _for_rerun("Load the models and contact the server that it names.")] = False,
+    trust: Annotated[
+        bool, _for_rerun("Load the models and contact the server that it names.", "--trust")
+    ] = False,
     record: Annotated[Path | None, _for_rerun("Record the rerun.", metavar="DIR")] = None,
     max_word_error: Annotated[
-        float | None, _for_rerun("Fail if a larger share of words changes.", min=0)
+        float | None, _for_rerun("Fail if a larger share of words changes.", metavar="SHARE", min=0)
     ] = None,
-    max_delay: Annotated[float | None, _for_rerun("Fail if a reply takes more seconds.", min=0)] = None,
-    max_slowdown: Annotated[float | None, _for_rerun("Fail if a reply is more seconds later.", min=0)] = None,
-    same_turns: Annotated[bool, _for_rerun("Fail if the turns or interruptions change.")] = False,
-    same_replies: Annotated[bool, _for_rerun("Fail if a reply changes.")] = False,
+    max_delay: Annotated[
+        float | None, _for_rerun("Fail if a reply takes more seconds.", metavar="S", min=0)
+    ] = None,
+    max_slowdown: Annotated[
+        float | None, _for_rerun("Fail if a reply is more seconds later.", metavar="S", min=0)
+    ] = None,
+    same_turns: Annotated[
+        bool, _for_rerun("Fail if the turns or interruptions change.", "--same-turns")
+    ] = False,
+    same_replies: Annotated[bool, _for_rerun("Fail if a reply changes.", "--same-replies")] = False,
     config: Config = None,
     preset: Preset = "cpu",
     sets: Sets = None,
@@ -233,6 +241,29 @@ def demo(
     from backchat.cli.demo import demo
 
     raise typer.Exit(asyncio.run(demo(settings, output_file, as_json=as_json)))
+
+
+@app.command()
+def bench(
+    script: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Turns of your own to say.")
+    ] = None,
+    turns: Annotated[int | None, typer.Option(metavar="N", min=1, help="Say only this many.")] = None,
+    callers: Annotated[int, typer.Option(metavar="N", min=1, help="Calls at the same time.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    config: Config = None,
+    preset: Preset = "cpu",
+    sets: Sets = None,
+) -> None:
+    """Time this machine's answers, and its manners, from outside."""
+    settings = _settings(config, preset, sets)
+    if callers > settings.server.max_connections:
+        raise InputError(f"--callers is above server.max_connections ({settings.server.max_connections})")
+    from backchat.cli.bench import bench
+
+    options = [f"--preset={preset}", *(f"--set={item}" for item in sets or [])]
+    options += [f"--config={config}"] if config else []
+    raise typer.Exit(asyncio.run(bench(settings, options, script, turns, callers, as_json)))
 
 
 @app.command()

@@ -9,7 +9,6 @@ from importlib.metadata import version
 
 import numpy as np
 
-from backchat.agent.cues import words_of
 from backchat.agent.listener import Ears
 from backchat.assembly.budget import OverBudget
 from backchat.assembly.estimate import stages_of
@@ -24,6 +23,7 @@ from backchat.pipeline.gate import Deadline
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, Forced, Message
 from backchat.pipeline.line import play_line, render_line, speaking
 from backchat.pipeline.speech import Speech
+from backchat.pipeline.word_errors import word_errors, words_of
 
 SENTENCE = "Please bring me a cup of coffee and some water before we leave the house."
 QUESTION = "What is the capital of France?"
@@ -48,16 +48,6 @@ async def doctor(settings: Settings) -> int:
         if settings.duplex.mode != "off":
             await checkup.run("duplex", checkup.duplex)
     return checkup.status
-
-
-def word_errors(expected: str, heard: str) -> int:
-    """Words substituted, left out or added."""
-    row = list(range(len(words_of(heard)) + 1))
-    for count, word in enumerate(words_of(expected), 1):
-        above, row = row, [count]
-        for index, other in enumerate(words_of(heard)):
-            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[index] + 1))
-    return row[-1]
 
 
 class _Checkup:

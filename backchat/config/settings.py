@@ -70,7 +70,7 @@ class Section(BaseModel):
 
 class AgentSettings(Section):
     instructions: str = "You are a friendly voice assistant. Answer in one or two short sentences."
-    first_clause_words: int = Field(default=4, ge=0)
+    first_clause_words: int = Field(default=3, ge=0)
 
 
 class AsrSettings(Section):

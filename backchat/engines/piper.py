@@ -41,6 +41,10 @@ SOUND_LEAD = 0.02
 PAUSE_AFTER_SENTENCE = 0.25
 PAUSE_AFTER_COMMA = 0.15
 PAUSE_AFTER_CUT = 0.03
+# The pitch falls at the end of whatever Piper is given, comma or not. So a clause that is cut from a longer
+# sentence gets another syllable, which is dropped again before its "t".
+GOING_ON = " tˈuː"
+FADE = 0.015
 
 # Piper cannot act out Orpheus's tags, and would take [[this]] for raw phonemes. To eSpeak, a control
 # character begins a command.
@@ -158,11 +162,14 @@ class Piper:
         said, sounds = respelling.said, respelling.sounds
         text = said.rstrip("\"'”’») ")
         is_cut = text[-1:].isalnum() or bool(MARK.match(text[-1:]))
-        # Without a comma, a clause cut from a longer sentence would sound like the end of one.
-        phonemes = self._phonemes(f"{text}," if is_cut else text, sounds)
+        phonemes = self._phonemes(text, sounds)
         if not phonemes:
             return Speech(Audio(silence(0), self._rate), clause)
-        samples, lengths = self._infer(phonemes, speed, speaker, run)
+        samples, lengths = self._infer(phonemes + self._known(GOING_ON) * is_cut, speed, speaker, run)
+        if is_cut and len(lengths) > (own := 2 * len(phonemes) + 3):
+            samples, lengths = samples[: lengths[: own - 1].sum()].copy(), lengths[:own]
+            fading = samples[-round(FADE * self._rate) :]
+            fading *= np.linspace(1, 0, len(fading), dtype=np.float32)
         samples = samples * (GAIN / max(1.0, GAIN * float(np.abs(samples).max()) / 0.98))
 
         pause = (

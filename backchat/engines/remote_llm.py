@@ -93,6 +93,9 @@ class RemoteLlm:
     async def logits(self, prompt: Prompt) -> NoReturn:
         raise InputError(f"logits need a local model, and not {self._where}")
 
+    async def weigh_ending(self, text: str, deadline: Deadline) -> None:
+        """The chat API does not give the probabilities of a user's tokens."""
+
     async def aclose(self) -> None:
         await self._client.aclose()
 

@@ -15,6 +15,8 @@ from backchat.engines.onnx_session import open_session
 from backchat.pipeline.gate import Deadline, Gate, Worker
 
 CONTEXT_SAMPLES = 64
+# Silero misses a low voice whose fundamental a telephone has cut away. A little rectification restores it.
+RECTIFIED = 0.35
 
 
 class Silero:
@@ -41,6 +43,7 @@ class SileroStream:
         return await self._worker.run(partial(self._step, frame), Deadline.now())
 
     def _step(self, frame: Samples) -> float:
+        frame = np.asarray(frame + RECTIFIED * np.abs(frame), np.float32)
         inputs = {
             "input": np.concatenate([self._context, frame])[np.newaxis],
             "h": self._hidden,

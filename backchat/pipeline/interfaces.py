@@ -46,8 +46,6 @@ class Options:
     """Whether one of them must be."""
     max_tokens: int | None = None
     """A limit below `llm.max_tokens`."""
-    weigh_ending: bool = False
-    """Whether to begin with an `Ending`, if the model can tell."""
 
 
 PLAIN = Options()
@@ -65,14 +63,15 @@ class Usage:
     """Whether the token limit ended it."""
 
 
+Written = str | Call | Usage
+
+
 @dataclass(frozen=True)
 class Ending:
-    """How likely the LLM found it that a sentence would end after the user's last word."""
+    """How likely an LLM finds it that a turn's last word is followed by a closing mark, and by a comma."""
 
-    probability: float
-
-
-Written = str | Call | Usage | Ending
+    stop: float
+    comma: float
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
@@ -117,6 +116,9 @@ class LanguageModel(Protocol):
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         """Get ready, when there is nothing more urgent, for a user's turn after these messages."""
+
+    async def weigh_ending(self, text: str, deadline: Deadline) -> Ending | None:
+        """None if this model cannot tell."""
 
 
 Prompt = str | Sequence[Message]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import zip_longest
 
-from backchat.agent.cues import words_of
+from backchat.pipeline.word_errors import word_errors, words_of
 from backchat.recording.exchanges import Exchange
 
 Pair = tuple[Exchange | None, Exchange | None]
@@ -24,16 +24,6 @@ class Thresholds:
     same_replies: bool = False
 
 
-def word_error(expected: str, found: str) -> float:
-    """The words changed, lost or added, as a share of those expected."""
-    wanted, costs = words_of(expected), list(range(len(got := words_of(found)) + 1))
-    for row, word in enumerate(wanted, 1):
-        before, costs = costs, [row]
-        for column, other in enumerate(got):
-            costs.append(min(before[column] + (word != other), before[column + 1] + 1, costs[-1] + 1))
-    return costs[-1] / max(1, len(wanted))
-
-
 class Comparison:
     def __init__(self, old: Sequence[Exchange], new: Sequence[Exchange]) -> None:
         said = [[" ".join(words_of(exchange.transcript)) for exchange in side] for side in (old, new)]
@@ -45,7 +35,7 @@ class Comparison:
         changed = [
             (" ".join(said[0][a:b]), " ".join(said[1][c:d])) for tag, a, b, c, d in blocks if tag != "equal"
         ]
-        errors = sum(word_error(was, now) * max(1, len(words_of(was))) for was, now in changed)
+        errors = sum(word_errors(was, now) for was, now in changed)
         self.word_error = errors / max(1, len(words_of(" ".join(said[0]))))
 
     def __str__(self) -> str:

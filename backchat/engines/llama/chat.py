@@ -2,22 +2,22 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from cachetools import LRUCache, cached
 
 from backchat.config.settings import LlmSettings
-from backchat.engines.llama import ending
+from backchat.engines.llama.ending import EndingScale
 from backchat.engines.llama.engine import LlamaEngine
 from backchat.engines.llama.intent import IntentPrompt, Question
 from backchat.engines.llama.reply import Reply
 from backchat.engines.llama.template import ChatTemplate
 from backchat.engines.llama.wording import as_text
-from backchat.pipeline.actions import Action, Call, callable_now
+from backchat.pipeline.actions import Action, callable_now
 from backchat.pipeline.gate import Deadline, Gate, Rank, Worker
-from backchat.pipeline.interfaces import PLAIN, Message, Options, Written, check_room
+from backchat.pipeline.interfaces import PLAIN, Ending, Message, Options, Written, check_room
 
 WRITES_CALLS_FROM = 500_000_000
 """The parameters that a model needs before the calls that it writes unasked are taken."""
@@ -34,6 +34,9 @@ class LlamaChat(LlamaEngine):
         self._preparer = Worker("preparer", gate)
         self._reading: list[asyncio.Event] = []
         self._intent = cached(LRUCache(32), key=_identity, lock=threading.Lock())(self._make_intent)
+        self._scale = EndingScale(
+            self.model, self.template, self.scheduler, self._tokenizer, settings.context
+        )
         self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
 
     def _read_model(self) -> None:
@@ -49,22 +52,16 @@ class LlamaChat(LlamaEngine):
         check_room(len(prompt), self._settings)
         limit = min(options.max_tokens or self._settings.max_tokens, self._settings.max_tokens)
         reply = Reply(self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline)
-        said = ending.up_to_last_word(self.model, prompt, messages[-1].text) if options.weigh_ending else []
-        return reply.with_usage(self._parts(reply, messages, options, actions), ending_after=said)
-
-    def _parts(
-        self, reply: Reply, messages: Sequence[Message], options: Options, actions: Sequence[Action]
-    ) -> AsyncGenerator[str | Call, None]:
         if not options.actions and not any(message.calls for message in messages):
-            return reply.talk()
+            return reply.with_usage(reply.talk())
         question = None
         if actions and messages and messages[-1].role == "user" and self.model.parameters < ASKED_BELOW:
             question = Question(
                 partial(self._intent, options.actions), messages[-1].words or messages[-1].text
             )
         if options.required:
-            return reply.act(actions, None if self._writes_calls else question)
-        return reply.talk_and_act(actions, question, own_calls=self._writes_calls)
+            return reply.with_usage(reply.act(actions, None if self._writes_calls else question))
+        return reply.with_usage(reply.talk_and_act(actions, question, own_calls=self._writes_calls))
 
     async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
         read = asyncio.Event()
@@ -84,6 +81,10 @@ class LlamaChat(LlamaEngine):
         await asyncio.gather(
             *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
         )
+
+    async def weigh_ending(self, text: str, deadline: Deadline) -> Ending | None:
+        # With a single slot, it would displace the very prompt that is waiting for the answer.
+        return await self._scale.weigh(text, deadline) if self._settings.slots > 1 else None
 
     def close(self) -> None:
         self._preparer.close()

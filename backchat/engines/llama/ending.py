@@ -1,49 +1,68 @@
-"""Asks the LLM, as it reads a turn, whether a sentence could end there.
+"""Asks the LLM whether a sentence could end after a turn's last word.
 
 A recogniser puts a full stop after "I really need" as readily as after "Open the gate". An LLM knows better.
+It is not shown the conversation, from which it would learn to expect the turns that were cut off.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
 import regex
 
 from backchat.engines.llama.native import Context, Model
+from backchat.engines.llama.scheduler import Scheduler
+from backchat.engines.llama.template import ChatTemplate, plain_tokens
+from backchat.pipeline.gate import Deadline, Worker
+from backchat.pipeline.interfaces import Ending, Message
 
-MOST_TRAILING_TOKENS = 48
-"""The template's, after the user's words."""
-_LAST_WORDS = regex.compile(r"(?r)[\p{L}\p{M}\p{N}][\p{L}\p{M}\p{N} ']{0,11}(?<! )(?=\W*\Z)")
-_STOPS = [*".?!。？！।؟", '."', '?"', '!"', '"']
+SETTING = "You are a friendly voice assistant. Answer in one or two short sentences."
+MOST_WORDS = 20
+MOST_TOKENS = 64
+# A model whose opinion is to count must tell these apart.
+WHOLE = ("Please close the window", "I need help with my homework")
+BROKEN_OFF = ("Please close", "I would like to order")
+LIKELY, UNLIKELY = 0.05, 0.02
 
-
-def up_to_last_word(model: Model, prompt: Sequence[int], text: str) -> list[int]:
-    """The prompt as far as the last word of its last message, `text`. Empty if no token ends there."""
-    if (words := _LAST_WORDS.search(text)) is None:
-        return []
-    ending, first = words[0].encode(errors="replace"), max(0, len(prompt) - MOST_TRAILING_TOKENS)
-    pieces = [model.piece(token) for token in prompt[first:]]
-    for count in range(len(pieces), 0, -1):
-        if pieces[count - 1] and b"".join(pieces[:count]).endswith(ending):
-            return list(prompt[: first + count])
-    return []
+_CLOSING_MARKS = regex.compile(r"(?r)\W*\Z")
+_LAST_SENTENCE = regex.compile(r"(?s)(?:.*[.?!]\s+(?=(?:\S+\s+){3}))?(.*)")
 
 
 class EndingScale:
-    """A sampler that takes no token, and only notes the probability of a closing mark."""
+    def __init__(
+        self, model: Model, template: ChatTemplate, scheduler: Scheduler, helper: Worker, room: int
+    ) -> None:
+        self._model = model
+        self._scheduler = scheduler
+        self._helper = helper
+        self._opening = template.opening([Message("system", SETTING)])
+        # After a letter, since some tokenizers put a space before a text's first token.
+        *stops, self._comma = (plain_tokens(model, f"a{mark}")[-1] for mark in ".?!,")
+        self._stops = sorted({*stops, model.eos})
+        self._is_sound = None if len(self._opening) + MOST_TOKENS < room else False
 
-    def __init__(self, model: Model) -> None:
-        self.probability = 0.0
-        self._stops = _stop_tokens(model)
+    async def weigh(self, text: str, deadline: Deadline) -> Ending | None:
+        if self._is_sound is None:
+            whole, broken_off = [
+                [await self._ask(t, deadline) for t in texts] for texts in (WHOLE, BROKEN_OFF)
+            ]
+            self._is_sound = all(e.stop > LIKELY for e in whole) and all(
+                e.stop < UNLIKELY for e in broken_off
+            )
+        return await self._ask(text, deadline) if self._is_sound else None
 
-    def __call__(self, context: Context, row: int) -> None:
-        logits = context.logits(row)
-        weights = np.exp(logits - logits.max())
-        self.probability = float(weights[self._stops].sum() / weights.sum())
+    async def _ask(self, text: str, deadline: Deadline) -> Ending:
+        prompt = self._opening + await self._helper.run(partial(self._tokens, text), deadline)
+        found: list[Ending] = []
 
+        def note(context: Context, row: int) -> None:
+            logits = context.logits(row)
+            weights = np.exp(logits - logits.max())
+            weights /= weights.sum()
+            found.append(Ending(float(weights[self._stops].sum()), float(weights[self._comma])))
 
-@lru_cache(maxsize=1)
-def _stop_tokens(model: Model) -> list[int]:
-    # After a letter, since some tokenizers put a space before a text's first token.
-    spelled = [(mark, model.tokenize(f"a{mark}")[-1]) for mark in _STOPS]
-    return sorted({model.eos, *(token for mark, token in spelled if model.piece(token) == mark.encode())})
+        await anext(self._scheduler.generate(prompt, note, 1, deadline, None, len(self._opening)), None)
+        return found[0]
+
+    def _tokens(self, text: str) -> list[int]:
+        words = " ".join(_LAST_SENTENCE.sub(r"\1", _CLOSING_MARKS.sub("", text)).split()[-MOST_WORDS:])
+        return plain_tokens(self._model, words[:1].upper() + words[1:])[-MOST_TOKENS:]

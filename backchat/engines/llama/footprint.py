@@ -59,6 +59,12 @@ def check_cache(header: Header, settings: LlamaSettings) -> None:
                 )
 
 
+def flash_attention_of(settings: LlamaSettings, *, on_gpu: bool) -> str:
+    """On a CPU it slows the short prefills of a conversation, by up to a third."""
+    is_optional = settings.flash_attention == "auto" and not settings.cache_type_v.startswith("q")
+    return "off" if is_optional and not on_gpu else settings.flash_attention
+
+
 def vocabulary_bytes(header: Header) -> int:
     return header.tokens * _BYTES_PER_TOKEN + header.merges * _BYTES_PER_MERGE
 
@@ -75,7 +81,8 @@ def footprints(
 
     chunk = chunk_of(settings, on_gpu=on_gpu, hidden=hidden)
     activations = 4 * header.width + 3 * max(header.numbers.get("feed_forward_length", [0]))
-    scores = cells * (1 + header.number("attention.head_count") * (settings.flash_attention == "off"))
+    is_plain = flash_attention_of(settings, on_gpu=on_gpu) == "off"
+    scores = cells * (1 + header.number("attention.head_count") * is_plain)
     graph, logits = (
         4 * chunk * (activations + scores),
         4 * header.tokens * (chunk if hidden else settings.slots),

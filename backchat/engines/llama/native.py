@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from backchat.config.settings import LlamaSettings
 from backchat.engines.llama import library
-from backchat.engines.llama.footprint import cache_type, cells_of, check_cache, chunk_of
+from backchat.engines.llama.footprint import cache_type, cells_of, check_cache, chunk_of, flash_attention_of
 from backchat.engines.llama.header import read_header
 from backchat.errors import BackchatError, InputError, ModelsClosed
 
@@ -162,7 +162,9 @@ class Context:
         parameters.n_threads = parameters.n_threads_batch = settings.threads or threads
         parameters.type_k = cache_type(settings.cache_type_k)
         parameters.type_v = cache_type(settings.cache_type_v)
-        parameters.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+        parameters.flash_attn_type = _FLASH_ATTENTION[
+            flash_attention_of(settings, on_gpu=model.gpu_layers > 0)
+        ]
         if hidden:
             parameters.embeddings, parameters.pooling_type = True, llama_cpp.LLAMA_POOLING_TYPE_NONE
         # Otherwise Gemma forgets what has left its sliding window, and a rollback silently loses context.

@@ -7,7 +7,6 @@ from contextlib import aclosing
 from functools import partial
 
 from backchat.config.settings import LlmSettings
-from backchat.engines.llama.ending import EndingScale
 from backchat.engines.llama.intent import Question
 from backchat.engines.llama.native import Model
 from backchat.engines.llama.sampling import GrammarSampler, Leaning, SpeechSampler, TextSampler
@@ -16,7 +15,7 @@ from backchat.engines.llama.wording import call_grammar
 from backchat.errors import BackchatError
 from backchat.pipeline.actions import Action, Call
 from backchat.pipeline.gate import Deadline, Worker
-from backchat.pipeline.interfaces import Ending, Usage, Written
+from backchat.pipeline.interfaces import Usage, Written
 
 MOST_CALLS = 4
 CALL_TOKENS = 48
@@ -51,17 +50,8 @@ class Reply:
         thinking = b"".join(map(model.piece, prompt[-4:])).rstrip().endswith(b"<think>")
         self._begun = "<think>" * thinking
 
-    async def with_usage(
-        self, parts: AsyncGenerator[str | Call, None], ending_after: Sequence[int] = ()
-    ) -> AsyncGenerator[Written, None]:
-        """`ending_after` is a beginning of the prompt, which is read first and so costs one more step."""
+    async def with_usage(self, parts: AsyncGenerator[str | Call, None]) -> AsyncGenerator[Written, None]:
         async with aclosing(parts):
-            if ending_after:
-                scale = EndingScale(self._model)
-                await anext(
-                    self._scheduler.generate(ending_after, scale, 1, self._deadline, self._spent), None
-                )
-                yield Ending(scale.probability)
             async for part in parts:
                 yield self._usage(ran_out=False)
                 yield part

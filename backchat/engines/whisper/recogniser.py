@@ -1,6 +1,5 @@
-"""Whisper, made quick by giving its encoder a window sized to the turn."""
+"""Whisper, made quick by sparing its encoder the silence that would fill its window."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,28 +10,25 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from backchat.audio_io.audio import LISTENING_RATE, Samples
-from backchat.engines.mel import FRAMES_PER_SECOND, HOP, log_mel
+from backchat.engines.mel import FRAMES_PER_SECOND, HOP
 from backchat.engines.whisper import runtimes
 from backchat.errors import InputError
 from backchat.pipeline.gate import Deadline, Gate, Worker
 from backchat.pipeline.speech import join_clauses
 
-# Ten seconds cost a fifth of thirty, for the same words. Much less, or too little silence
-# after the speech, and the decoder starts to loop.
-SHORTEST_WINDOW = 10
-TRAILING_SILENCE = 3
-WHOLE_WINDOW = 30
 LONGEST_PIECE = 25 * LISTENING_RATE
 MOST_HINT_TOKENS = 100
 MOST_TOKENS = 448
+# Given noise, Whisper makes up a word or two, but with little conviction.
+CONVINCED, DOUBTFUL = -1.8, -2.4
 
-_REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}", re.IGNORECASE)
+_REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}|\A\W*(\w.*?)\W+\3\W*\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Reading:
     text: str
-    is_speech: bool
+    conviction: float
     looped: bool
 
 
@@ -55,27 +51,26 @@ class Whisper:
         return join_clauses([await self._worker.run(job, deadline) for job in jobs])
 
     def read(self, samples: Samples, hints: Sequence[str] = ()) -> str:
-        seconds = math.ceil(len(samples) / LISTENING_RATE)
-        reading = self._decode(samples, hints, max(SHORTEST_WINDOW, seconds + TRAILING_SILENCE))
-        if reading.is_speech and reading.looped:
-            reading = self._decode(samples, hints, WHOLE_WINDOW)
-        return reading.text if reading.is_speech else ""
+        reading = self._decode(samples, hints, whole_window=False)
+        # A lone word is easily doubled or doubted, and may well be "Stop".
+        if reading.conviction > DOUBTFUL and (reading.looped or reading.conviction <= CONVINCED):
+            reading = self._decode(samples, hints, whole_window=True)
+        return reading.text if reading.conviction > CONVINCED else ""
 
     def close(self) -> None:
         self._worker.close()
 
-    def _decode(self, samples: Samples, hints: Sequence[str], window: int) -> _Reading:
-        features = log_mel(samples, self.runtime.bands, window * FRAMES_PER_SECOND)
+    def _decode(self, samples: Samples, hints: Sequence[str], whole_window: bool) -> _Reading:
         prompt = self._hint_tokens(hints) + self._task
         # Scripts other than Latin take several tokens a syllable.
         per_second = 16 if self.runtime.is_multilingual else 8
         most = min(MOST_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
-        decoded = self.runtime.decode(features, prompt, most)
+        decoded = self.runtime.decode(samples, prompt, most, whole_window)
         tokens = decoded.tokens
         text = self._tokenizer.decode(tokens).strip()
         return _Reading(
             text,
-            is_speech=_is_speech(decoded.no_speech_probability, decoded.mean_log_probability),
+            conviction=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
             looped=len(tokens) >= most or bool(_REPEATS.search(text)),
         )
 
@@ -105,11 +100,6 @@ class Whisper:
         if None in found:
             raise InputError("asr.model: its tokenizer.json is not Whisper's")
         return [token for token in found if token is not None]
-
-
-def _is_speech(no_speech_probability: float, mean_log_probability: float) -> bool:
-    """Given noise, Whisper makes up a word or two, but with little conviction."""
-    return mean_log_probability - 1.5 * no_speech_probability > -1.8
 
 
 def _pieces(samples: Samples) -> Iterator[Samples]:

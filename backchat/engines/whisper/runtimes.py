@@ -1,19 +1,30 @@
 """Two ways to run a Whisper model that is stored in CTranslate2's layout."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from backchat.audio_io.audio import Samples
+from backchat.audio_io.audio import LISTENING_RATE, Samples
+from backchat.engines.mel import FRAMES_PER_SECOND, log_mel
 from backchat.engines.onnx_session import open_session
 from backchat.engines.whisper.weights import UnknownLayout, Weights
 
 # Building the graphs takes several copies of the weights for a moment, which a large model cannot afford.
 LARGEST_FOR_ONNX = 600 * 10**6
 MULTILINGUAL_VOCABULARY = 51_865
+
+WHOLE_WINDOW = 30
+POSITIONS_PER_SECOND = 50
+# The decoder loops unless it sees silence where the window ends. It does not miss the silence in between.
+SILENCE_AFTER = 2.0
+CLOSING_POSITIONS = 100
+# CTranslate2 can only cut the window short, and then needs this much of it.
+SHORTEST_WINDOW = 10
+TRAILING_SILENCE = 3
 
 
 @dataclass(frozen=True)
@@ -33,11 +44,10 @@ class Decoded:
 
 
 class Runtime(Protocol):
-    bands: int
     is_multilingual: bool
 
-    def decode(self, features: Samples, prompt: list[int], most: int) -> Decoded:
-        """Greedily."""
+    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
+        """Greedily. Without `whole_window`, the encoder is spared most of the silence after the speech."""
 
 
 def load(folder: Path, marks: Marks, threads: int, gpu: int | None) -> Runtime:
@@ -56,10 +66,14 @@ class OnCTranslate2:
         where = {"compute_type": "int8"} if gpu is None else {"device": "cuda", "device_index": gpu}
         self._model = ctranslate2.models.Whisper(str(folder), intra_threads=threads, **where)
         self._as_tensor = ctranslate2.StorageView.from_array
-        self.bands: int = self._model.n_mels
+        self._bands: int = self._model.n_mels
         self.is_multilingual: bool = self._model.is_multilingual
 
-    def decode(self, features: Samples, prompt: list[int], most: int) -> Decoded:
+    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
+        seconds = max(SHORTEST_WINDOW, math.ceil(len(samples) / LISTENING_RATE) + TRAILING_SILENCE)
+        features = log_mel(
+            samples, self._bands, (WHOLE_WINDOW if whole_window else seconds) * FRAMES_PER_SECOND
+        )
         [result] = self._model.generate(
             self._as_tensor(features[np.newaxis]),
             [prompt],
@@ -82,7 +96,7 @@ class OnOnnx:
         self._embeddings = embeddings.copy()  # so that the file can be let go
         self._sound_positions = weights.floats("encoder/position_encodings/encodings")
         self._text_positions = weights.floats("decoder/position_encodings/encodings")
-        self.bands = weights.floats("encoder/conv1/weight").shape[1]
+        self._bands = weights.floats("encoder/conv1/weight").shape[1]
         self.is_multilingual = len(embeddings) >= MULTILINGUAL_VOCABULARY
         self._encoder = open_session(graphs.encoder(weights), threads, share_memory=True)
         self._decoder = open_session(graphs.decoder(weights), threads, share_memory=True)
@@ -93,8 +107,12 @@ class OnOnnx:
         )
         self._marks = marks
 
-    def decode(self, features: Samples, prompt: list[int], most: int) -> Decoded:
-        positions = self._sound_positions[: features.shape[1] // 2]
+    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
+        positions = self._sound_positions
+        heard = math.ceil((len(samples) / LISTENING_RATE + SILENCE_AFTER) * POSITIONS_PER_SECOND)
+        if not whole_window and heard + CLOSING_POSITIONS < len(positions):
+            positions = np.concatenate([positions[:heard], positions[-CLOSING_POSITIONS:]])
+        features = log_mel(samples, self._bands, 2 * len(positions))
         sound = self._encoder.run(None, {"features": features[np.newaxis], "positions": positions})
         state = [part[:, :, :0] for part in sound]
         logits, state = self._step(prompt, [prompt.index(self._marks.start), len(prompt) - 1], sound, state)
