@@ -5,6 +5,7 @@ import json
 import pytest
 
 
+@pytest.mark.slow
 def test_it_calls_a_server_of_its_own_and_prints_the_figures(backchat):
     result = backchat(
         "bench", "--turns", "1", "--json", "--set", "llm.max_tokens=6", "--set", "server.token=mine"

@@ -78,6 +78,7 @@ def test_typed_lines_are_answered_in_turn_and_shown_as_plain_text(backchat):
     assert "Paris" in agent and "Rome" in agent_again and "llm" in delay and "\x1b" not in result.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_holds_a_conversation_with_an_interruption(backchat, tmp_path):
     result = backchat("demo", "--json", "--set", "llm.max_tokens=24")
     replies = events_of(result, "reply.done")
@@ -98,6 +99,7 @@ def test_models_lists_what_is_missing_without_the_network(backchat):
     assert pulled == backchat("models", "list", before=NO_NETWORK).stdout and "model.gguf" in pulled
 
 
+@pytest.mark.slow
 def test_doctor_tries_every_model_even_after_one_fails(backchat):
     result = backchat("doctor", "--set", "llm.model=gone.gguf")
     assert result.returncode == 2

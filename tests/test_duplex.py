@@ -72,7 +72,10 @@ async def test_a_reply_is_forced_with_each_word_at_its_frame_and_is_done_when_it
 async def test_an_underrun_is_forced_silence_and_an_interruption_releases_the_stream():
     moshi = Moshi()
     async with phone(
-        MONTHS, CHAIN | {"duplex.improvise": True}, duplex=moshi, voice=fakes.Voice(delay=2)
+        MONTHS,
+        CHAIN | {"duplex.improvise": True, "agent.first_clause_words": 4},
+        duplex=moshi,
+        voice=fakes.Voice(delay=2),
     ) as call:
         call.conversation.say("Name the months.")
         await call.until(events.ReplyStarted)
@@ -85,7 +88,7 @@ async def test_an_underrun_is_forced_silence_and_an_interruption_releases_the_st
     assert (
         done.heard.split()
         == [word for _, word in moshi.words][: len(done.heard.split())]
-        == MONTHS.split()[:7]
+        == MONTHS.split()[:6]
     )
 
 

@@ -243,8 +243,8 @@ async def test_a_real_model_calls_a_method(real_models, tmp_path):
     ("words", "ending", "finished", "wait"),
     [
         ("Open the gate.", Ending(0.5, 0.05), 0.0, 0.28),
-        ("I really need.", Ending(0.0002, 0.0001), 1.0, 1.15),
-        ("Although I like coffee.", Ending(0.003, 0.6), 1.0, 1.5),
+        ("I really need.", Ending(0.0002, 0.0001), 1.0, 1.03),
+        ("Although I like coffee.", Ending(0.003, 0.6), 1.0, 1.4),
         ("Open the gate.", None, 1.0, 0.48),
     ],
 )

@@ -151,6 +151,7 @@ def test_the_mouth_moves_and_stop_strikes_out_what_the_character_then_forgets(vi
     expect(visit.page.locator("#face")).to_have_attribute("data-viseme", "sil")
 
 
+@pytest.mark.slow
 def test_a_paused_reply_keeps_its_place_and_its_buffer(visit):
     line = visit.begin_speech()
     visit.page.evaluate(PAUSE)
@@ -164,6 +165,7 @@ def test_a_paused_reply_keeps_its_place_and_its_buffer(visit):
     assert not words(line, "unheard")
 
 
+@pytest.mark.slow
 def test_holding_space_speaks_to_the_chosen_character(visit, question):
     visit.page.context.grant_permissions(["microphone"])
     visit.page.get_by_role("radio", name="Yrsolde").press("ArrowDown")
@@ -199,6 +201,7 @@ def test_an_action_is_shown_and_answered(visit):
     assert "done" in [entry.get("result") for entry in visit.memory()]
 
 
+@pytest.mark.slow
 def test_a_lost_socket_is_resumed_and_a_lost_session_begun_again(visit):
     line = visit.begin_speech()
     visit.page.evaluate("socket.close()")

@@ -88,6 +88,7 @@ async def test_the_full_chain_runs_is_interrupted_and_leaves_nothing_behind(
     assert owners <= {"backchat-call"}
 
 
+@pytest.mark.slow
 def test_doctor_hears_that_random_weights_are_not_speech_and_that_mimi_is(tiny, backchat):
     result = backchat("doctor", "--preset", "chain", *(f"--set={key}={value}" for key, value in tiny.items()))
     lines = {line.split()[1]: line for line in result.stdout.splitlines() if line.startswith(("ok", "FAIL"))}

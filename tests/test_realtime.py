@@ -216,7 +216,7 @@ async def test_cancelling_closes_the_response_and_one_runs_at_a_time():
     assert (second["code"], second["event_id"]) == ("conversation_already_has_active_response", "second")
     assert response["status_details"] == {"type": "cancelled", "reason": "client_cancelled"}
     assert response["output"][0]["status"] == "incomplete"
-    assert heard(client, response) == "January February March April"
+    assert heard(client, response) == "January February March", "the first clause"
     assert idle["code"] == "response_cancel_not_active" and idle["message"].startswith("Cancellation failed")
 
 

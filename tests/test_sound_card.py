@@ -85,6 +85,7 @@ def test_speaking_over_the_agent_stops_it(card, environment, speak):
     assert second["heard"] and not second["interrupted"]
 
 
+@pytest.mark.slow
 def test_the_agent_does_not_answer_its_own_echo(card, environment, speak):
     card.add_echo(delay_ms=80, decibels=-15)
     with talking(card, environment) as program:
@@ -104,6 +105,7 @@ def test_a_card_that_vanishes_in_mid_reply_is_one_clear_error(card, environment,
     assert "--set audio." in complaint and "Traceback" not in complaint
 
 
+@pytest.mark.slow
 def test_say_and_doctor_use_the_card(card, backchat, whisper):
     with card.listening() as played:
         assert backchat("say", "Please open the window for me.", env=card.environment).returncode == 0

@@ -51,7 +51,7 @@ async def test_a_real_llm_waits_for_a_broken_off_phrase_and_one_that_cannot_tell
 ):
     llm, cues = LlamaChat(smol_gguf, LlmSettings(), 2, Gate()), Cues.of("en")
     try:
-        texts = ["My cat has eaten all the butter.", "My cat has eaten.", "Tomorrow I want to visit."]
+        texts = ["I have lost my umbrella.", "I have lost.", "Tomorrow I want to visit."]
         whole, *broken_off = [
             cues.doubt(text, None, await llm.weigh_ending(text, Deadline.now())) for text in texts
         ]

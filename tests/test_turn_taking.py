@@ -34,7 +34,7 @@ async def test_a_question_is_answered_with_the_events_in_order():
     assert started.t == pytest.approx(first_sound, abs=0.02)
     delay = started.delay
     assert delay.total == pytest.approx(delay.recogniser + delay.llm + delay.voice + delay.waiting)
-    assert (delay.recogniser, delay.voice) == pytest.approx((0.064 + 0.15, 0.05), abs=0.01)
+    assert (delay.recogniser, delay.voice) == pytest.approx((0.032 + 0.15, 0.05), abs=0.01)
 
 
 @in_virtual_time

@@ -92,9 +92,11 @@ class Cues:
 
     def is_worth_weighing(self, text: str) -> bool:
         is_long_question = self._is_whole_question(text) and len(split_words(text)) >= LONG_QUESTION
-        # Of "Yes." an LLM knows no more than the recogniser did.
+        # Of "Yes." or "What?" an LLM knows no more than the recogniser did.
         is_one_word = len(split_words(text)) == 1 and bool(_STOPS.search(text))
-        return self.asks_llm and bool(text) and not (self.dangles(text) or is_long_question or is_one_word)
+        is_short_question = len(split_words(text)) <= 2 and bool(_ASKS.search(text))
+        is_settled = self.dangles(text) or is_long_question or is_one_word or is_short_question
+        return self.asks_llm and bool(text) and not is_settled
 
     def settles_it(self, text: str, ending: Ending | None = None) -> bool:
         """Whether the words are better evidence than the turn model, which then need not run."""

@@ -17,6 +17,8 @@ from backchat.pipeline.gate import Deadline, Gate, Worker
 CONTEXT_SAMPLES = 64
 # Silero misses a low voice whose fundamental a telephone has cut away. A little rectification restores it.
 RECTIFIED = 0.35
+BASS_BINS, LEAST_BASS = 7, 0.01
+"""A frame has lost it if less than this share of its power is below 200 Hz."""
 
 
 class Silero:
@@ -43,7 +45,9 @@ class SileroStream:
         return await self._worker.run(partial(self._step, frame), Deadline.now())
 
     def _step(self, frame: Samples) -> float:
-        frame = np.asarray(frame + RECTIFIED * np.abs(frame), np.float32)
+        power = np.abs(np.fft.rfft(frame * np.hanning(len(frame)))) ** 2
+        if power[:BASS_BINS].sum() < LEAST_BASS * power.sum():
+            frame = np.asarray(frame + RECTIFIED * np.abs(frame), np.float32)
         inputs = {
             "input": np.concatenate([self._context, frame])[np.newaxis],
             "h": self._hidden,

@@ -19,10 +19,10 @@ MULTILINGUAL_VOCABULARY = 51_865
 
 WHOLE_WINDOW = 30
 POSITIONS_PER_SECOND = 50
-# The decoder loops unless it sees silence where the window ends. It does not miss the silence in between.
+# The decoder loops unless it sees silence where the window ends. An English one needs none between.
 SILENCE_AFTER = 2.0
 CLOSING_POSITIONS = 100
-# CTranslate2 can only cut the window short, and then needs this much of it.
+# A multilingual model does miss it, and CTranslate2 can only cut the window short. They need this much.
 SHORTEST_WINDOW = 10
 TRAILING_SILENCE = 3
 
@@ -70,10 +70,8 @@ class OnCTranslate2:
         self.is_multilingual: bool = self._model.is_multilingual
 
     def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
-        seconds = max(SHORTEST_WINDOW, math.ceil(len(samples) / LISTENING_RATE) + TRAILING_SILENCE)
-        features = log_mel(
-            samples, self._bands, (WHOLE_WINDOW if whole_window else seconds) * FRAMES_PER_SECOND
-        )
+        seconds = WHOLE_WINDOW if whole_window else _short_window(samples)
+        features = log_mel(samples, self._bands, seconds * FRAMES_PER_SECOND)
         [result] = self._model.generate(
             self._as_tensor(features[np.newaxis]),
             [prompt],
@@ -110,7 +108,9 @@ class OnOnnx:
     def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
         positions = self._sound_positions
         heard = math.ceil((len(samples) / LISTENING_RATE + SILENCE_AFTER) * POSITIONS_PER_SECOND)
-        if not whole_window and heard + CLOSING_POSITIONS < len(positions):
+        if self.is_multilingual and not whole_window:
+            positions = positions[: _short_window(samples) * POSITIONS_PER_SECOND]
+        elif not whole_window and heard + CLOSING_POSITIONS < len(positions):
             positions = np.concatenate([positions[:heard], positions[-CLOSING_POSITIONS:]])
         features = log_mel(samples, self._bands, 2 * len(positions))
         sound = self._encoder.run(None, {"features": features[np.newaxis], "positions": positions})
@@ -140,6 +140,10 @@ class OnOnnx:
         inputs = [embedded[np.newaxis], np.array(rows, np.int64), *sound, *state]
         logits, *state = self._decoder.run(None, dict(zip(self._decoder_inputs, inputs, strict=True)))
         return logits[0], state
+
+
+def _short_window(samples: Samples) -> int:
+    return max(SHORTEST_WINDOW, math.ceil(len(samples) / LISTENING_RATE) + TRAILING_SILENCE)
 
 
 def _log_probability(logits: Samples, token: int) -> float:
