@@ -274,6 +274,12 @@ async def test_secrets_stay_out_and_what_a_stranger_names_is_not_loaded(tmp_path
     assert (trusting.asr.model, trusting.runtime.model_dir) == ("/their/file", None)
 
 
+def test_a_trusted_recording_gets_its_own_preset(copy):
+    edit_manifest(copy, lambda manifest: manifest["settings"]["tts"].update(engine="orpheus"))
+    trusting = rerun_settings(Recording(copy), load_settings(), True, pytest.fail)
+    assert trusting.tts.engine == "orpheus" and "top_k" not in trusting.llm.model_fields_set
+
+
 def test_links_and_pipes_in_a_recording_are_not_followed(copy, original):
     (copy / "microphone.wav").unlink()
     (copy / "microphone.wav").symlink_to(original[0] / "microphone.wav")

@@ -92,8 +92,10 @@ class Manifest(BaseModel):
 
     def settings_with(self, keys: Collection[str], own: Settings | None = None) -> Settings:
         """The recorded values of `keys`, under whatever the user has set in `own`."""
+        # A default stays unset, since a server or a checkpoint then has its own say.
+        recorded = {key: value for key, value in self.recorded(keys).items() if value != FIELDS[key].default}
         sections: dict[str, dict[str, Any]] = {}
-        for key, value in (self.recorded(keys) | (given_in(own) if own else {})).items():
+        for key, value in (recorded | (given_in(own) if own else {})).items():
             section, name = key.split(".")
             sections.setdefault(section, {})[name] = value
         try:
