@@ -20,6 +20,7 @@ from backchat.audio_io import pcm
 from backchat.server.app import Server
 from backchat.server.npc import schema
 from backchat.server.npc.sheets import TAVERN, CharacterFile
+from backchat.server.plain import listening
 from backchat.server.session import Services
 from tests import fakes
 
@@ -42,11 +43,11 @@ def real_server(environment, *arguments):
 @asynccontextmanager
 async def fake_server(answer="Very good.", overrides=None, characters=TAVERN, services=None, **models):
     call = fakes.Call(answer, {"server.port": 0} | (overrides or {}), **models)
-    server = Server(call.engines.settings.server)
+    server = Server(call.engines.settings)
     shared = Services(call.engines, server.metrics, **(services(call.engines) if services else {}))
     file = CharacterFile.read(characters).voiced_by(("plain",))
-    async with server.listening(), server.serving(shared, file):
-        yield SimpleNamespace(url=server.url, server=server, llm=call.llm, call=call)
+    async with listening(server) as url, server.serving(shared, file):
+        yield SimpleNamespace(url=url, server=server, llm=call.llm, call=call)
 
 
 @cache

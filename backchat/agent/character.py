@@ -9,6 +9,7 @@ from backchat.agent import inbox
 from backchat.agent.commands import Drop, Generate, Pause, Play, Prepare, Summarise
 from backchat.agent.history import Entry, History, Memory, Prompt
 from backchat.agent.ledger import Ledger
+from backchat.agent.merge import merged
 from backchat.agent.persona import Persona
 from backchat.agent.reply_state import ReplyState
 from backchat.agent.signals import ReplyBegun
@@ -46,7 +47,8 @@ class CharacterState:
         self._rewinds = opened.rewinds
         self._ledger = ledger
         self._improvisation: _Improvisation | None = None
-        self._summarising = False
+        self._summarising: str | None = None
+        """The summary that the LLM is now continuing."""
         self._summarise()
         self.prepare()
 
@@ -73,6 +75,12 @@ class CharacterState:
         self.history.revision += 1
         self.prepare()
 
+    def merge(self, base: Memory, theirs: Memory) -> None:
+        self.history.become(merged(base, self.history.memory, theirs))
+        self._keep_small()
+        self._summarise()
+        self.prepare()
+
     def take_result(self, call: str, result: str | None) -> None:
         if (entry := self.history.find(call)) and entry.call:
             self.history.rewrite(replace(entry, call=replace(entry.call, result=result)))
@@ -89,10 +97,11 @@ class CharacterState:
             self._summarise()
 
     def take_summary(self, news: inbox.Summarised) -> None:
-        self._summarising = False
+        continued, self._summarising = self._summarising, None
         if news.entries:
-            self.history.summary = news.summary
-            self.history.leaving = [entry for entry in self.history.leaving if entry.id not in news.entries]
+            if continued == self.history.summary:  # else a merge has brought one that it would drop
+                self.history.summary = news.summary
+                self.history.leaving = [e for e in self.history.leaving if e.id not in news.entries]
             self._summarise()
             self.prepare()
 
@@ -130,6 +139,12 @@ class CharacterState:
         if self.current:
             self.current.interrupted = True
             self._conclude(self.current)
+
+    def fail(self, code: str, message: str) -> None:
+        reply = self.current and self.current.id
+        self._ledger.decide(events.Error(self._ledger.t, code, message, reply, npc=self.npc))
+        self.end_improvisation(interrupted=True)
+        self.interrupt()
 
     def carry_on(self, spoken_over: bool) -> None:
         """Pause or play the current reply, and tell of whatever its playback has reached."""
@@ -212,8 +227,8 @@ class CharacterState:
             self.let_go(next(fitting, shorter[-1][1]))
 
     def _summarise(self) -> None:
-        if self.history.leaving and not self._summarising:
-            self._summarising = True
+        if self.history.leaving and self._summarising is None:
+            self._summarising = self.history.summary
             self._ledger.decide(
                 Summarise(self.name, self.persona.name, self.history.summary, tuple(self.history.leaving))
             )

@@ -25,6 +25,7 @@ _OfOneCharacter = (
     | inbox.ReplyAsked
     | inbox.EntryAdded
     | inbox.EntryRemoved
+    | inbox.MemoryMerged
     | inbox.ActionAnswered
     | inbox.ContextFilled
     | inbox.Summarised
@@ -125,6 +126,11 @@ class Core:
                         reply.cut(seen)
                 case reports.Trouble(message):
                     self.ledger.decide(events.Notice(self.ledger.t, message))
+                case reports.StageFailed(code, message, None):
+                    self.ledger.decide(events.Error(self.ledger.t, code, message))
+                case reports.StageFailed(code, message, name):
+                    for character in self._one_or_all(name):
+                        character.fail(code, message)
                 case _:
                     assert_never(seen)
 
@@ -140,6 +146,8 @@ class Core:
                 character.remember(seen.entry, seen.before)
             case inbox.EntryRemoved():
                 character.forget(seen.entry)
+            case inbox.MemoryMerged():
+                character.merge(seen.base, seen.theirs)
             case inbox.ActionAnswered():
                 character.take_result(seen.call, seen.result)
                 self.ledger.calls.answer(seen)

@@ -119,6 +119,10 @@ class History:
     def memory(self) -> Memory:
         return Memory(self.summary, tuple(self.leaving), tuple(self.entries))
 
+    def become(self, memory: Memory) -> None:
+        self.summary, self.leaving, self.entries = memory.summary, list(memory.leaving), list(memory.entries)
+        self.revision += 1
+
     def find(self, entry_id: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.id == entry_id), None)
 

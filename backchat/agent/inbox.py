@@ -119,6 +119,15 @@ class EntryRemoved:
 
 
 @dataclass(frozen=True)
+class MemoryMerged:
+    """Another conversation with this character has made `theirs` of the memory `base`."""
+
+    character: str
+    base: Memory
+    theirs: Memory
+
+
+@dataclass(frozen=True)
 class ActionAnswered:
     character: str
     call: str
@@ -165,6 +174,7 @@ Request = (
     | ReplyAsked
     | EntryAdded
     | EntryRemoved
+    | MemoryMerged
     | ActionAnswered
     | Stopped
     | Held

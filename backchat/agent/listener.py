@@ -15,11 +15,13 @@ from backchat.agent.turns import AHEAD_SECONDS, FRAME_SECONDS, TAIL_FRAMES
 from backchat.agent.witness import Witness
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
 from backchat.audio_io.devices import endless_silence
+from backchat.config.settings import Settings
 from backchat.errors import describe
 from backchat.pipeline.duplex import DuplexOutput
 from backchat.pipeline.gate import Deadline
-from backchat.pipeline.interfaces import VAD_FRAME, Recogniser, TurnModel, VoiceDetector
-from backchat.pipeline.reports import Trouble
+from backchat.pipeline.interfaces import VAD_FRAME, Recogniser, TurnModel, VoiceDetector, VoiceStream
+from backchat.pipeline.reports import StageFailed, Trouble
+from backchat.pipeline.watchdog import Watchdog
 
 # Kept beyond the longest turn, for a recogniser that is running late.
 SPARE_SECONDS = 30
@@ -53,7 +55,7 @@ class Listener:
     """With `ears` it finds turns, and with `duplex` it lets that model hear everything."""
 
     def __init__(
-        self, name: str, ears: Ears | None, duplex: DuplexOutput | None, longest_turn: float, host: Host
+        self, name: str, ears: Ears | None, duplex: DuplexOutput | None, settings: Settings, host: Host
     ) -> None:
         self.muted = False
         self._name = name
@@ -65,7 +67,10 @@ class Listener:
         self._post = host.post
         self._resampler = Resampler(LISTENING_RATE, live=True)
         self._framer = Framer(VAD_FRAME)
-        self._frames: deque[Samples] = deque(maxlen=round((longest_turn + SPARE_SECONDS) / FRAME_SECONDS))
+        self._timeout = settings.runtime.timeout
+        self._detector_failing = False
+        kept_seconds = settings.turn.max_length + SPARE_SECONDS
+        self._frames: deque[Samples] = deque(maxlen=round(kept_seconds / FRAME_SECONDS))
         self._count = 0
         self._offset = 0.0
 
@@ -95,7 +100,8 @@ class Listener:
         text = ""
         try:
             if self._recogniser:
-                text = await self._recogniser.transcribe(samples, request.hints, Deadline.now())
+                async with Watchdog("the recogniser", self._timeout):
+                    text = await self._recogniser.transcribe(samples, request.hints, Deadline.now())
         except Exception as error:
             self._post(inbox.Transcribed(self._name, "", describe(error)))
         else:
@@ -106,7 +112,8 @@ class Listener:
         try:
             if self._turn_model:
                 samples = self._between(request.start, request.until + TAIL_FRAMES * FRAME_SECONDS)
-                probability = await self._turn_model.finished(samples, Deadline.now())
+                async with Watchdog("it", self._timeout):
+                    probability = await self._turn_model.finished(samples, Deadline.now())
         except Exception as error:
             self._post(Trouble(f"the turn model failed ({describe(error)}); check turn.model"))
         self._post(inbox.EndingJudged(self._name, request.until, probability))
@@ -131,8 +138,21 @@ class Listener:
             self._frames.append(frame)
             self._count += 1
             if self._detector:
-                probability = await self._detector.probability(frame)
+                probability = await self._detect(self._detector, frame)
                 self._post(inbox.FrameHeard(self._name, self._count * FRAME_SECONDS, probability))
+
+    async def _detect(self, detector: VoiceStream, frame: Samples) -> float:
+        """A frame that cannot be judged counts as silence, and a run of them is reported once."""
+        try:
+            async with Watchdog("the voice detector", self._timeout):
+                probability = await detector.probability(frame)
+        except Exception as error:
+            if not self._detector_failing:
+                self._post(StageFailed("recognition_failed", describe(error)))
+            self._detector_failing = True
+            return 0.0
+        self._detector_failing = False
+        return probability
 
     def _between(self, start: float, until: float) -> Samples:
         oldest = self._count - len(self._frames)

@@ -19,6 +19,7 @@ from backchat.pipeline.interfaces import LanguageModel, Message, Usage, Written
 from backchat.pipeline.playout import Output
 from backchat.pipeline.speech import CHARACTERS_PER_SECOND, SPEECH_BOUND, Speech
 from backchat.pipeline.voices import Voices
+from backchat.pipeline.watchdog import Watchdog
 
 T = TypeVar("T")
 Post = Callable[[inbox.Observation], None]
@@ -66,7 +67,7 @@ async def fit(character: str, prompt: Prompt, ask: Callable[[list[Message]], Awa
 class Reply:
     """Cancelling the task that runs it ends all of its work, so no stage knows about interruption."""
 
-    def __init__(self, order: Generate, mouth: Mouth, output: Output, post: Post) -> None:
+    def __init__(self, order: Generate, mouth: Mouth, output: Output, post: Post, timeout: float) -> None:
         self._id = order.reply
         self._order = order
         self._persona = order.persona
@@ -79,12 +80,14 @@ class Reply:
         rank = Rank.BACKGROUND if order.persona.background else Rank.FOREGROUND
         self._next_clause = Deadline.now(rank)
         self._next_speech = Deadline.now(rank)
+        self._watchdog = Watchdog("the LLM or the voice", timeout, rank)
 
     async def run(self) -> None:
         trace.reply_id.set(self._id)
         ended = inbox.GenerationEnded(self._id)
         try:
-            await self._generate()
+            async with self._watchdog:
+                await self._generate()
         except Exception as error:
             ended = replace(
                 ended, error=describe(error), too_long=isinstance(first_cause(error), PromptTooLong)
@@ -115,6 +118,7 @@ class Reply:
 
     async def _up_to_a_call(self, written: Flow[Written]) -> AsyncIterator[str]:
         async for item in written:
+            self._watchdog.feed()
             if isinstance(item, Usage):
                 self._usage = item
                 continue
@@ -148,7 +152,8 @@ class Reply:
         async for sound in speech:
             trace.trace("voice", text=sound.text, audio=sound.audio)
             self._next_speech.extend(sound.audio.seconds)
-            await self._output.write(self._id, sound)
+            with self._watchdog.resting():
+                await self._output.write(self._id, sound)
             self._post(inbox.SpeechWritten(self._id, sound.audio.seconds, sound.text, sound.words))
 
     async def _note_clauses(self, clauses: AsyncIterator[str]) -> AsyncIterator[str]:

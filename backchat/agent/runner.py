@@ -17,13 +17,14 @@ from backchat.agent.signals import Signal
 from backchat.agent.summary import summarise
 from backchat.agent.witness import Witness
 from backchat.config.settings import Settings
-from backchat.errors import BackchatError, PromptTooLong, describe, first_cause
+from backchat.errors import PromptTooLong, describe, first_cause
 from backchat.events import Event
 from backchat.pipeline import trace
 from backchat.pipeline.duplex import DuplexOutput
-from backchat.pipeline.gate import Deadline
+from backchat.pipeline.gate import Deadline, Rank
 from backchat.pipeline.playout import Output
 from backchat.pipeline.reports import Trouble
+from backchat.pipeline.watchdog import Watchdog
 
 Task = asyncio.Task[None]
 
@@ -66,6 +67,7 @@ class Runner:
         self.listeners: dict[str, Listener] = {}
         self.witness = witness or Witness()
         self._settings = settings
+        self._timeout = settings.runtime.timeout
         self._ears = ears
         self._mouth = mouth
         self._emit = emit
@@ -96,7 +98,7 @@ class Runner:
     def add_microphone(
         self, opened: inbox.MicrophoneOpened, source: Source, duplex: DuplexOutput | None = None
     ) -> None:
-        listener = Listener(opened.microphone, self._ears, duplex, self._settings.turn.max_length, self)
+        listener = Listener(opened.microphone, self._ears, duplex, self._settings, self)
         self.listeners[opened.microphone] = listener
         self._listening[opened.microphone] = self.spawn(listener.run(source))
         self.post(opened)
@@ -180,7 +182,7 @@ class Runner:
                 seat.output.hold(reply)
                 if self._mouth:
                     self._generating[reply] = self.spawn(
-                        Reply(command, self._mouth, seat.output, self.post).run()
+                        Reply(command, self._mouth, seat.output, self.post, self._timeout).run()
                     )
             case commands.Play(name, reply, at):
                 self._seats[name].output.play(reply, at)
@@ -196,8 +198,10 @@ class Runner:
 
     async def _weigh(self, command: commands.WeighEnding) -> None:
         ending = None
-        with suppress(BackchatError):  # the draft meets the same fault, and reports it
-            ending = await self._mouth.llm.weigh_ending(command.text, Deadline.now()) if self._mouth else None
+        if self._mouth:
+            with suppress(Exception):  # the draft meets the same fault, and reports it
+                async with Watchdog("the LLM", self._timeout):
+                    ending = await self._mouth.llm.weigh_ending(command.text, Deadline.now())
         self.post(inbox.EndingWeighed(command.microphone, command.text, ending))
 
     async def _prepare(self, command: commands.Prepare) -> None:
@@ -209,14 +213,15 @@ class Runner:
         except PromptTooLong as error:
             if not command.prompt.entries:
                 self.post(Trouble(f"{command.character} has no room left for a conversation: {error}"))
-        except BackchatError:
+        except Exception:
             pass  # only a head start is lost: the next reply meets the same fault, and reports it
 
     async def _summarise(self, command: commands.Summarise) -> None:
         if self._mouth is None:
             return
         try:
-            self.post(await summarise(self._mouth.llm, command))
+            async with Watchdog("the LLM", self._timeout, Rank.IDLE):
+                self.post(await summarise(self._mouth.llm, command))
         except Exception as error:
             self.post(Trouble(f"the memory of {command.character} is not summarised yet: {describe(error)}"))
             self.post(inbox.Summarised(command.character, command.summary, ()))

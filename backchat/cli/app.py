@@ -95,18 +95,22 @@ def serve(
     port: Annotated[int | None, typer.Option(help="0 takes any free port.", show_default="8765")] = None,
     characters: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="A character file.")] = None,
     parent: Annotated[int | None, typer.Option(metavar="PID", help="Exit when this process does.")] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="Keep memories in SQLite or PostgreSQL.")
+    ] = None,
+    on_ray: Annotated[bool, typer.Option("--ray", help="Run replicas on Ray Serve.")] = False,
     record: Record = None,
     config: Config = None,
     preset: Preset = "cpu",
     sets: Sets = None,
 ) -> None:
     """Give games and other programs voices over a websocket."""
-    flags: dict[str, object] = {"server.host": host, "server.port": port, "server.characters": characters}
-    settings = _settings(config, preset, sets, flags)
+    flags = {"host": host, "port": port, "characters": characters, "store": store}
+    settings = _settings(config, preset, sets, {f"server.{name}": value for name, value in flags.items()})
     from backchat.cli.serve import serve
 
     with suppress(KeyboardInterrupt):  # the usual way to end a server
-        asyncio.run(serve(settings, parent, record))
+        asyncio.run(serve(settings, parent, record, on_ray=on_ray))
 
 
 def _moment(text: str) -> float:

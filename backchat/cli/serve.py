@@ -3,37 +3,25 @@
 import asyncio
 import signal
 import sys
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import AbstractAsyncContextManager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
-from backchat.assembly.loader import open_loader
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.errors import InputError
-from backchat.recording.folder import make_folder
-from backchat.recording.manifest import seeded
-from backchat.recording.recorder import Recorder
-from backchat.server.app import Server
-from backchat.server.npc.sheets import TAVERN, CharacterFile
-from backchat.server.session import Services
+from backchat.server import plain
 
-SLOTS = 8
 PARENT_POLL_SECONDS = 0.5
 
 
-async def serve(settings: Settings, parent: int | None, record: Path | None) -> None:
-    if record:
-        make_folder(record, empty=False)
-        settings = seeded(settings)
-    if "slots" not in settings.llm.model_fields_set:
-        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
+async def serve(settings: Settings, parent: int | None, record: Path | None, *, on_ray: bool) -> None:
     game = _find(parent) if parent is not None else None
+    running = _on_ray(settings, record) if on_ray else plain.running(settings, record, notify)
     async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(_serve(settings, record))
+        serving = tasks.create_task(_until_terminated(running))
         while game and not serving.done():
             await asyncio.wait([serving], timeout=PARENT_POLL_SECONDS)
             if not _is_alive(game):
@@ -41,26 +29,21 @@ async def serve(settings: Settings, parent: int | None, record: Path | None) -> 
                 break
 
 
-async def _serve(settings: Settings, record: Path | None) -> None:
-    own_file = settings.server.characters
-    characters = CharacterFile.read(own_file or TAVERN)
-    server = Server(settings.server)
-    async with server.listening(), open_loader(settings, notify) as loader:
-        needed, wanted = (characters.voices, []) if own_file else ([], characters.voices)
-        engines = await loader.engines(voices=needed, optional_voices=wanted)
-        characters = characters.voiced_by(engines.voices.names if engines.voices else ())
-        services = Services(engines, server.metrics)
-        if record:
-            services = replace(
-                services, witness=partial(Recorder.inside, record, engines=engines, notify=notify)
-            )
-        async with server.serving(services, characters):
-            terminated, loop = asyncio.Event(), asyncio.get_running_loop()
-            signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(terminated.set))
-            print(f"ready {server.url}", flush=True)
-            print(f"Open {server.url.replace('ws', 'http', 1)}/ to talk. Ctrl-C ends.", file=sys.stderr)
-            await terminated.wait()
-            await server.drain()
+def _on_ray(settings: Settings, record: Path | None) -> AbstractAsyncContextManager[str]:
+    if not find_spec("ray"):
+        raise InputError("--ray needs the extra `ray`: in backchat's folder, run pip install '.[ray]'")
+    from backchat.server import cluster
+
+    return cluster.running(settings, record, notify)
+
+
+async def _until_terminated(running: AbstractAsyncContextManager[str]) -> None:
+    async with running as url:
+        terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(terminated.set))
+        print(f"ready {url}", flush=True)
+        print(f"Open {url.replace('ws', 'http', 1)}/ to talk. Ctrl-C ends.", file=sys.stderr)
+        await terminated.wait()
 
 
 def _find(pid: int) -> psutil.Process:

@@ -23,6 +23,7 @@ FIELDS: dict[str, FieldInfo] = {
     for name, field in model.model_fields.items()
 }
 _PATHS = {"llm.config", "runtime.model_dir", "server.characters", "server.certificate", "server.private_key"}
+SECRETS = {"llm.api_key", "server.store", "server.token"}
 _PREFIX = "BACKCHAT_"
 _VARIABLES = {_PREFIX + key.replace(".", "_").upper(): key for key in FIELDS}
 
@@ -96,7 +97,8 @@ def _beside(file: Path, key: str, value: Any) -> Any:
     path = file.absolute().parent / os.path.expanduser(value)
     is_model = key.endswith((".model", ".codec")) and os.path.exists(path)  # noqa: PTH110 - Path's raises on long names
     is_voice = key == "tts.voice" and path.suffix and os.path.isfile(path)  # noqa: PTH113
-    return str(path) if is_model or is_voice or key in _PATHS else value
+    is_database = key == "server.store" and "://" not in value
+    return str(path) if is_model or is_voice or is_database or key in _PATHS else value
 
 
 def _from_environment() -> dict[str, _Given]:
@@ -131,6 +133,6 @@ def _explain(problem: ErrorDetails, given: dict[str, _Given]) -> str:
     if key not in given:
         return reason
     item = given[key]
-    shown = "" if key.endswith(("api_key", ".token")) else f" {item.value!r}"
+    shown = "" if key in SECRETS else f" {item.value!r}"
     choices = typing.get_args(FIELDS[key].annotation) if problem["type"] == "literal_error" else ()
     return f"wrong value{shown} for {key}{item.source}: {reason}.{suggest(str(item.value).lower(), choices)}"

@@ -209,12 +209,14 @@ class RuntimeSettings(Section):
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
     model_dir: UserPath | None = None
     max_memory_gb: float | None = Field(default=None, gt=0, le=1e6)
+    timeout: float = Field(default=30, gt=0, le=1e6)
 
 
 class ServerSettings(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=8765, ge=0, le=65535)
     characters: UserPath | None = None
+    store: SecretStr | None = None
     token: SecretStr | None = None
     allow_anyone: bool = False
     origins: Names = ()
@@ -225,6 +227,21 @@ class ServerSettings(Section):
     grace: float = Field(default=120, ge=0)
     drain: float = Field(default=10, ge=0)
     patience: float = Field(default=20, gt=0)
+
+
+class RaySettings(Section):
+    min_replicas: int = Field(default=1, ge=1)
+    max_replicas: int | None = Field(default=None, ge=1)
+    load: float = Field(default=0.7, gt=0, le=1)
+    gpus: float | None = Field(default=None, ge=0)
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        if self.max_replicas and self.min_replicas > self.max_replicas:
+            raise ValueError(
+                f"ray.min_replicas ({self.min_replicas}) is above ray.max_replicas ({self.max_replicas})"
+            )
+        return self
 
 
 class RecordSettings(Section):
@@ -242,5 +259,6 @@ class Settings(Section):
     duplex: DuplexSettings = Field(default_factory=DuplexSettings)
     audio: AudioSettings = Field(default_factory=AudioSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
+    ray: RaySettings = Field(default_factory=RaySettings)
     record: RecordSettings = Field(default_factory=RecordSettings)
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)

@@ -9,10 +9,12 @@ from backchat.audio_io.audio import Audio, Framer, Resampler, Samples, rms, sile
 from backchat.audio_io.devices import Loudspeaker
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.config.settings import Settings
+from backchat.errors import describe
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, DuplexStream, Forced
 from backchat.pipeline.prompter import FRAME_SECONDS, Prompter
-from backchat.pipeline.reports import FellSilent, Improvised, Played, Report, StartedAfresh, Trouble
+from backchat.pipeline.reports import FellSilent, Improvised, Played, Report, StageFailed, StartedAfresh, Trouble
 from backchat.pipeline.trace import trace
+from backchat.pipeline.watchdog import Watchdog
 
 QUIET = 0.01
 PAUSE_FRAMES = 13
@@ -47,6 +49,8 @@ class DuplexOutput(Prompter):
         self._stream = stream
         self._out = loudspeaker
         self._settings = settings.duplex
+        self._timeout = settings.runtime.timeout
+        self._failing = False
         self._improvises = settings.duplex.improvise or settings.duplex.mode == "alone"
         self._lockstep = (
             loudspeaker if isinstance(loudspeaker, VirtualLoudspeaker) and not live_input else None
@@ -77,9 +81,8 @@ class DuplexOutput(Prompter):
         return self._improvises and seconds_since_input < (LONGEST_ANSWER if speaking else ANSWER_WITHIN)
 
     def reset(self, reason: str) -> None:
-        self._stream.reset()
         self._report(StartedAfresh(self._character, reason, self._steps))
-        self._steps, self._word, self._frames_wordless = 0, "", PAUSE_FRAMES
+        self._start_afresh()
 
     async def hear(self, audio: Audio) -> None:
         if self._lockstep:
@@ -108,7 +111,13 @@ class DuplexOutput(Prompter):
         reply = self.next_frame()
         leaving, self._inside = self._inside, self.progress()
         began = time.perf_counter()
-        frame = await self._stream.step(heard, reply or (None if self._improvises else _SILENT))
+        try:
+            async with Watchdog("Moshi", self._timeout):
+                frame = await self._stream.step(heard, reply or (None if self._improvises else _SILENT))
+        except Exception as error:
+            self._recover(error, in_reply=bool(reply or leaving))
+            return
+        self._failing = False
         trace(
             "duplex",
             step=self._steps,
@@ -123,6 +132,17 @@ class DuplexOutput(Prompter):
         is_pause = min(self._frames_unheard, self._frames_wordless) >= PAUSE_FRAMES
         if self._steps >= self._settings.max_steps * (ROLL_OVER_FROM if is_pause else 1):
             self.reset("silence" if is_pause else "limit")
+
+    def _recover(self, error: Exception, in_reply: bool) -> None:
+        """A run of failures is reported once, and again for each reply that it ends."""
+        if in_reply or not self._failing:
+            self._report(StageFailed("reply_failed", describe(error), self._character))
+        self._failing, self._inside = True, None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._stream.reset()
+        self._steps, self._word, self._frames_wordless = 0, "", PAUSE_FRAMES
 
     def _sound(self, samples: Samples, progress: Played | None) -> None:
         queue, rate = self._out.queue, self._out.rate

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
+from weakref import WeakSet
 
 from backchat.errors import ModelsClosed
 
@@ -75,6 +76,7 @@ class _Caller:
     arrived: float = field(default_factory=time.monotonic)
     admitted: threading.Event = field(default_factory=threading.Event)
     pressing: bool = False
+    entered: float = math.inf
 
 
 class Gate:
@@ -84,6 +86,8 @@ class Gate:
     call is on its way. That no longer holds back a call that has waited for `patience` seconds.
     """
 
+    _all: ClassVar[WeakSet["Gate"]] = WeakSet()
+
     def __init__(self, places: float = math.inf, linger: float = 0.05, patience: float = 3.0) -> None:
         self._places = places
         self._linger = linger
@@ -92,6 +96,13 @@ class Gate:
         self._inside: list[_Caller] = []
         self._kept_until: list[float] = []
         self._lock = threading.Lock()
+        self._all.add(self)
+
+    @classmethod
+    def longest_call(cls) -> float:
+        """For how many seconds the oldest model call in this process has been running."""
+        now = time.monotonic()
+        return max((now - caller.entered for gate in cls._all for caller in gate._inside.copy()), default=0.0)
 
     @contextmanager
     def admit(
@@ -130,6 +141,7 @@ class Gate:
                 if caller.pressing:
                     del self._kept_until[:1]
                 self._waiting.remove(caller)
+                caller.entered = now
                 self._inside.append(caller)
                 caller.admitted.set()
             elif deadline.is_pressing():

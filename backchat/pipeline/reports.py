@@ -39,5 +39,14 @@ class Trouble:
     message: str
 
 
-News = Played | Improvised | FellSilent | StartedAfresh | Trouble
+@dataclass(frozen=True)
+class StageFailed:
+    """A model that outlives replies has failed. If it is a `character`'s output, that one's reply ends."""
+
+    code: str
+    message: str
+    character: str | None = None
+
+
+News = Played | Improvised | FellSilent | StartedAfresh | Trouble | StageFailed
 Report = Callable[[News], None]

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 
 from backchat.agent.core import REVISION
-from backchat.config.loading import FIELDS, given_in
+from backchat.config.loading import FIELDS, SECRETS, given_in
 from backchat.config.settings import Sampling, Settings
 from backchat.errors import InputError
 
@@ -20,7 +20,6 @@ LOUDSPEAKER, RAW_MICROPHONE = "loudspeaker.wav", "microphone-raw.wav"
 END = "RecordingEnded"
 LOUDSPEAKER_RATE = 24_000
 
-_SECRETS = {"llm.api_key", "server.token"}
 DECIDING = {key for key in FIELDS if key.startswith("turn.")} - {"turn.model"} | {"asr.language", "asr.hints"}
 """The settings that the core goes by."""
 HARMLESS = (
@@ -68,7 +67,7 @@ class Manifest(BaseModel):
         cls, source: str, settings: Settings, models: Mapping[str, str], has_turn_model: bool
     ) -> "Manifest":
         shown = settings.model_dump(mode="json")
-        for section, name in (key.split(".") for key in _SECRETS):
+        for section, name in (key.split(".") for key in SECRETS):
             del shown[section][name]
         if url := shown["llm"]["url"]:
             parts = urlsplit(url)

@@ -6,12 +6,11 @@ import ssl
 from collections.abc import Sequence
 from urllib.parse import parse_qs, urlsplit
 
-from websockets.asyncio.server import ServerConnection
 from websockets.http11 import Request
 from websockets.typing import Subprotocol
 
 from backchat.config.settings import ServerSettings
-from backchat.errors import InputError
+from backchat.errors import BackchatError, InputError
 
 # A browser cannot set a header on a websocket, so OpenAI's clients pass their key as a subprotocol.
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
@@ -23,6 +22,13 @@ def check_exposure(settings: ServerSettings) -> None:
             f"other machines can reach {settings.host!r}: set a token in BACKCHAT_SERVER_TOKEN, "
             "or let anyone in with --set server.allow_anyone=true"
         )
+
+
+def cannot_listen(settings: ServerSettings, error: OSError) -> BackchatError:
+    return BackchatError(
+        f"cannot listen on {settings.host} port {settings.port}: {error.strerror}. "
+        "Choose another with --host or --port; --port 0 takes any that is free."
+    )
 
 
 def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
@@ -71,7 +77,7 @@ def origin_is_allowed(request: Request, settings: ServerSettings) -> bool:
     return "*" in allowed or all(origin.lower() in allowed for origin in request.headers.get_all("Origin"))
 
 
-def choose_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
+def choose_subprotocol(offered: Sequence[str]) -> Subprotocol | None:
     return Subprotocol("realtime") if "realtime" in offered else None
 
 

@@ -5,13 +5,15 @@ import logging
 from contextlib import suppress
 from typing import Protocol
 
-from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
 from backchat.agent import inbox
+from websockets.http11 import Request
+
 from backchat.errors import Refusal
 from backchat.server import wire
+from backchat.server.transport import Socket
 from backchat.server.session import Session
 
 FAREWELL_SECONDS = 1.0
@@ -21,7 +23,7 @@ _SHUTTING_DOWN = CloseCode.GOING_AWAY, "the server is shutting down"
 class Endpoint(Protocol):
     protocol: str
 
-    async def serve(self, socket: ServerConnection) -> None: ...
+    async def serve(self, socket: Socket, request: Request) -> None: ...
 
     def error(self, refusal: Refusal) -> wire.Json:
         """The refusal of a whole socket, in this protocol's words."""
@@ -29,7 +31,7 @@ class Endpoint(Protocol):
     async def close(self) -> None: ...
 
 
-async def next_message(socket: ServerConnection, closing: asyncio.Event) -> str | bytes:
+async def next_message(socket: Socket, closing: asyncio.Event) -> str | bytes:
     """For a socket that has no session yet, and so nothing to finish when the server closes."""
 
     async def see_off() -> None:
@@ -44,7 +46,7 @@ async def next_message(socket: ServerConnection, closing: asyncio.Event) -> str 
 
 
 async def converse(
-    socket: ServerConnection, session: Session, closing: asyncio.Event, first: str | bytes | None = None
+    socket: Socket, session: Session, closing: asyncio.Event, first: str | bytes | None = None
 ) -> None:
     """Returns when the socket has closed. Once `closing` is set, the replies under way may still end."""
     settings, runner = session.settings.server, session.runner
@@ -79,7 +81,7 @@ async def converse(
     except ConnectionClosed:
         pass
     except TimeoutError:
-        socket.transport.abort()  # it has stopped reading, so it would not read a goodbye either
+        socket.abort()  # it has stopped reading, so it would not read a goodbye either
     except Exception:
         logging.getLogger("backchat").exception("a conversation failed")
         await _close(socket, CloseCode.INTERNAL_ERROR, "the conversation failed: see the server's log")
@@ -89,9 +91,9 @@ async def converse(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _close(socket: ServerConnection, code: CloseCode, reason: str) -> None:
+async def _close(socket: Socket, code: CloseCode, reason: str) -> None:
     try:
         async with asyncio.timeout(FAREWELL_SECONDS):
             await socket.close(code, reason)
     except TimeoutError:
-        socket.transport.abort()
+        socket.abort()

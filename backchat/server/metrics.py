@@ -1,5 +1,7 @@
 """What `/metrics` shows."""
 
+import asyncio
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from backchat import events
@@ -21,6 +23,7 @@ class Metrics:
         self.connections = gauge("connections", "Open sockets.", "protocol")
         self.suspended = gauge("suspended_sessions", "Sessions that wait for their game to resume them.")
         self.characters = gauge("characters", "Open characters.")
+        gauge("tasks", "Tasks on the event loop.").set_function(lambda: len(asyncio.all_tasks()))
         self.refused = counter("refused", "Callers turned away.", "reason")
         self.errors = counter("errors", "Errors sent to clients.", "code")
         self._turns = counter("turns", "Turns taken by players.")

@@ -3,19 +3,21 @@
 import asyncio
 from collections import deque
 
-from websockets.asyncio.server import ServerConnection
 
 from backchat.server import wire
+from backchat.server.transport import Socket
 
 BACKLOG_BYTES = 256 * 1024
 KEPT_BYTES = 256 * 1024
+
+_Awaited = asyncio.Future[list[wire.Json]]
 
 
 class Outbox:
     """Adding never waits. While it is `backed_up`, the client is not read and its audio is held back."""
 
     def __init__(self) -> None:
-        self._unsent: deque[str | bytes] = deque()
+        self._unsent: deque[str | bytes | _Awaited] = deque()
         self._unsent_bytes = 0
         self._kept: deque[str] = deque()
         self._kept_bytes = 0
@@ -32,14 +34,19 @@ class Outbox:
         self._unsent_bytes += len(frame)
         self._changed.set()
 
+    def add_awaited(self, messages: _Awaited) -> None:
+        """They keep their place, so whatever is added later waits for them too."""
+        self._unsent.append(messages)
+        self._changed.set()
+
     def restart(self, texts_received: int | None) -> None:
         """For a new socket: audio is stale by now, and texts that the old one lost are sent again."""
         lost = 0 if texts_received is None else max(0, self._texts_sent - texts_received)
         again = [self._kept.pop() for _ in range(min(lost, len(self._kept)))]
         self._texts_sent -= lost
         self._kept_bytes = sum(map(len, self._kept))
-        self._unsent = deque([*reversed(again), *(frame for frame in self._unsent if isinstance(frame, str))])
-        self._unsent_bytes = sum(map(len, self._unsent))
+        self._unsent = deque([*reversed(again), *(f for f in self._unsent if not isinstance(f, bytes))])
+        self._unsent_bytes = sum(len(frame) for frame in self._unsent if isinstance(frame, str))
 
     async def has_room(self) -> None:
         while self.backed_up:
@@ -49,15 +56,22 @@ class Outbox:
         while self._unsent:
             await self._next_change()
 
-    async def deliver(self, socket: ServerConnection, patience: float) -> None:
+    async def deliver(self, socket: Socket, patience: float) -> None:
         """Raises `TimeoutError` if the client stops reading."""
         while True:
             while not self._unsent:
                 await self._next_change()
             frame = self._unsent[0]
+            if isinstance(frame, asyncio.Future):
+                texts = [wire.fitted(message) for message in await asyncio.shield(frame)]
+                self._unsent.popleft()
+                self._unsent.extendleft(reversed(texts))
+                self._unsent_bytes += sum(map(len, texts))
+                continue
             async with asyncio.timeout(patience):
                 await socket.send(frame)
-            self._unsent_bytes -= len(self._unsent.popleft())
+            self._unsent.popleft()
+            self._unsent_bytes -= len(frame)
             if isinstance(frame, str):
                 self._keep(frame)
             self._changed.set()

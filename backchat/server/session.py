@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from backchat import events
 from backchat.agent import inbox
@@ -23,6 +24,9 @@ from backchat.server.microphone import Format, SocketMicrophone
 from backchat.server.outbox import Outbox
 from backchat.server.output import Line, SocketOutput
 
+if TYPE_CHECKING:
+    from backchat.server.store import Store
+
 
 @dataclass(frozen=True)
 class Services:
@@ -32,6 +36,7 @@ class Services:
     metrics: Metrics
     witness: Callable[[str], Witness] = lambda _: Witness()
     """Gives a session of that protocol its recorder."""
+    store: "Store | None" = None
 
 
 class Session(ABC):

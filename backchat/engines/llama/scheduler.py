@@ -175,7 +175,10 @@ class Scheduler:
                 with self._changed:
                     ready = self._ready()
                 for stream in [stream for stream in ready if not stream.slot][: len(self.slots.all)]:
-                    self._seat(stream, ready)
+                    try:
+                        self._seat(stream, ready)
+                    except Exception as error:
+                        self._finish(stream, error)
                 if seated := [(stream, stream.slot) for stream in ready if stream.slot]:
                     self._step(seated)
 

@@ -25,6 +25,7 @@ class SessionReady(events.Stamped):
     secret: str | None
     grace: float
     has_llm: bool
+    has_store: bool
     voices: tuple[str, ...]
     characters: tuple[Offered, ...]
     npcs: tuple[str, ...]
@@ -32,10 +33,11 @@ class SessionReady(events.Stamped):
 
 @dataclass(frozen=True)
 class NpcReady(events.Stamped):
-    """Answers `npc.open` and `npc.update`."""
+    """Answers `npc.open` and `npc.update`. A character that was `restored` came from the store."""
 
     type: ClassVar[str] = "npc.ready"
     name: str
+    restored: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class ReplyStarted(events.ReplyStarted):
 
     sample_rate: int
     encoding: Encoding
+
+
+@dataclass(frozen=True)
+class ReplyDone(events.ReplyDone):
+    """The last event of every reply. For a character in a world, it says whether the turn is `stored`."""
+
+    stored: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -85,4 +94,4 @@ class MemoryValue(events.Stamped):
     memory: dict[str, Any]
 
 
-Answer = SessionReady | NpcReady | ReplyStarted | ReplyVisemes | ReplyWords | MemoryValue
+Answer = SessionReady | NpcReady | ReplyStarted | ReplyDone | ReplyVisemes | ReplyWords | MemoryValue

@@ -4,10 +4,12 @@ import asyncio
 import hmac
 from dataclasses import dataclass, field
 
-from websockets.asyncio.server import ServerConnection
+
+from websockets.http11 import Request
 
 from backchat.errors import Refusal
 from backchat.server import wire
+from backchat.server.transport import Socket
 from backchat.server.connection import Endpoint, converse, next_message
 from backchat.server.npc import requests
 from backchat.server.npc.session import LARGEST_MESSAGE, NpcSession, error_message
@@ -19,7 +21,7 @@ from backchat.server.session import Services
 class _Held:
     """A session, with the socket that has it or the task that will end it."""
 
-    socket: ServerConnection
+    socket: Socket
     released: asyncio.Event = field(default_factory=asyncio.Event)
     expiry: asyncio.Task[None] | None = None
 
@@ -39,7 +41,7 @@ class NpcEndpoint(Endpoint):
     def error(self, refusal: Refusal) -> wire.Json:
         return error_message(refusal, {})
 
-    async def serve(self, socket: ServerConnection) -> None:
+    async def serve(self, socket: Socket, request: Request) -> None:
         session, first = await self._session_for(socket)
         held = self._sessions[session] = _Held(socket)
         try:
@@ -58,7 +60,7 @@ class NpcEndpoint(Endpoint):
         if self._ending:
             await asyncio.wait(self._ending)
 
-    async def _session_for(self, socket: ServerConnection) -> tuple[NpcSession, str | bytes | None]:
+    async def _session_for(self, socket: Socket) -> tuple[NpcSession, str | bytes | None]:
         while True:
             message, fields = await next_message(socket, self._closing), {}
             try:
@@ -82,7 +84,7 @@ class NpcEndpoint(Endpoint):
                 session.resume(request)
                 return session
             # A game that has lost its connection may know it before the server does.
-            held.socket.transport.abort()
+            held.socket.abort()
             await held.released.wait()
         grace = self._settings.grace
         raise Refusal(

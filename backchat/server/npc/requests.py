@@ -25,6 +25,7 @@ def _not_blank(text: str) -> str:
 
 Text = Annotated[str, StringConstraints(max_length=LONGEST_TEXT), AfterValidator(_printable)]
 Words = Annotated[Text, AfterValidator(_not_blank)]
+World = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=128)]
 Rate = Annotated[int, Field(ge=8000, le=48_000)]
 Stream = Annotated[int, Field(ge=0, lt=2**32)]
 Id = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)] | Annotated[str, StringConstraints(max_length=128)]
@@ -59,6 +60,8 @@ class SessionOpen(_Request):
     """For all characters."""
     resumable: bool | None = None
     """Whether the characters are kept for a while after the socket closes."""
+    world: World | None = None
+    """For the characters that are opened from now on."""
 
 
 class SessionResume(_Request):
@@ -78,6 +81,8 @@ class NpcOpen(_ToCharacter, Sheet):
     character: Name | None = None
     """An entry of the server's character file to start from."""
     memory: Any = None
+    world: World | None = None
+    """Under this name the server's store keeps the character. By default, the session's."""
 
 
 class NpcUpdate(_ToCharacter, Sheet):

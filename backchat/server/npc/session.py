@@ -17,6 +17,7 @@ from backchat.server import wire
 from backchat.server.microphone import Format
 from backchat.server.npc import answers, memory, requests
 from backchat.server.npc.cast import Cast
+from backchat.server.npc.keeper import Keeper
 from backchat.server.npc.sheets import CharacterFile, Sheet
 from backchat.server.npc.streams import HEADER, Streams
 from backchat.server.session import Services, Session
@@ -36,6 +37,8 @@ class NpcSession(Session):
         self._lead = LEAD_SECONDS
         self._cast = Cast(file, self.engines, self._warn_once)
         self._streams = Streams(self)
+        self._keeper = Keeper(services.store, self.runner, self._cast)
+        self._world: str | None = None
         self._post = self.runner.post
         self._sounding: dict[int, Labels] = {}
         self._warned: set[str] = set()
@@ -58,7 +61,7 @@ class NpcSession(Session):
             known = ["type", *type(request).model_fields]
             for name in list(fields.keys() - known)[:4]:
                 self._warn_once(f"{request.type} has no field {name[:60]!r}.{suggest(name[:60], known)}")
-            self._obey(request)
+            await self._obey(request)
         except Refusal as refusal:
             # Audio comes fifty times a second, and its fault is worth telling once.
             if str(refusal) != self._last_audio_fault:
@@ -71,10 +74,15 @@ class NpcSession(Session):
         """The socket is gone, so nothing more is heard either way."""
         self._streams.abandon_turns()
         self._post(inbox.Stopped())
+        self._keeper.save(self.characters)
 
     def resume(self, request: requests.SessionResume) -> None:
         self.outbox.restart(request.received)
         self._describe(request.id)
+
+    async def close(self) -> None:
+        await self._keeper.flush()
+        await super().close()
 
     def lead(self) -> float:
         return self._lead
@@ -88,6 +96,9 @@ class NpcSession(Session):
             )
         elif isinstance(event, events.ReplyDone):
             self._sounding.pop(event.reply, None)
+            if acknowledgement := self._keeper.acknowledge(event):
+                self.outbox.add_awaited(acknowledgement)
+                return
         self.outbox.add(event.to_dict())
 
     def translate_signal(self, signal: Signal) -> None:
@@ -105,7 +116,7 @@ class NpcSession(Session):
             cues = tuple(answers.Cue(cue.at, cue.name) for cue in visemes)
             self.outbox.add(answers.ReplyVisemes(t, reply, cues, **labels).to_dict())
 
-    def _obey(self, request: requests.Request) -> None:
+    async def _obey(self, request: requests.Request) -> None:
         npc = getattr(request, "npc", None)
         if npc is not None and not isinstance(request, requests.NpcOpen):
             self._require_open(npc)
@@ -115,13 +126,16 @@ class NpcSession(Session):
             case requests.SessionResume():
                 raise Refusal("resume_failed", "session.resume has to be a socket's first message")
             case requests.NpcOpen():
-                self._open(request)
+                await self._open(request)
             case requests.NpcUpdate():
                 self._check_sheet(request)
                 self._cast.roles[request.npc] = self._cast.changed(self._cast.roles[request.npc], request)
                 self._refresh(request.npc)
+                self._keeper.save([request.npc])
                 self._confirm(request)
             case requests.NpcClose():
+                await self._keeper.settle(request.npc)
+                self._keeper.forget(request.npc)
                 self.close_character(request.npc)
                 del self._cast.roles[request.npc]
             case requests.PlayerSay() | requests.NpcPrompt() | requests.NpcSpeak():
@@ -146,6 +160,8 @@ class NpcSession(Session):
                 if track := self.line.tracks.get(request.reply):
                     track.correct(request.seconds)
                 self._post(inbox.PlaybackReported(request.reply, request.seconds))
+                if cut := self.runner.core.ledger.finished.get(request.reply):
+                    self._keeper.save([cut.ask.character])
             case requests.ActionResult():
                 self._take_result(request)
             case requests.MemoryGet():
@@ -157,6 +173,9 @@ class NpcSession(Session):
                 assert_never(request)
 
     def _configure(self, request: requests.SessionOpen) -> None:
+        if request.world:
+            self._keeper.require_store()
+            self._world = request.world
         form = self.line.format
         self.line.format = Format(request.sample_rate or form.rate, request.encoding or form.encoding)
         self._lead = request.lead or self._lead
@@ -177,6 +196,7 @@ class NpcSession(Session):
             self.secret,
             self.settings.server.grace,
             has_llm=self.engines.llm is not None,
+            has_store=self._keeper.has_store,
             voices=voices.names if voices else (),
             characters=tuple(answers.Offered(key, sheet.name or key) for key, sheet in offered),
             npcs=tuple(self._cast.roles),
@@ -184,19 +204,30 @@ class NpcSession(Session):
         )
         self.outbox.add(ready.to_dict())
 
-    def _open(self, request: requests.NpcOpen) -> None:
+    async def _open(self, request: requests.NpcOpen) -> None:
         most, cast = self.settings.server.max_characters, self._cast
         if request.npc not in cast.roles and len(cast.roles) >= most:
             raise Refusal(
                 "limit", f"a socket has {most} characters at most (server.max_characters): close one"
             )
         self._check_sheet(request)
-        saved = None if request.memory is None else memory.restore(request.memory)
-        role = cast.role(request, saved)
-        persona = cast.persona(request.npc, role)
-        self.open_character(inbox.CharacterOpened(request.npc, persona, saved.memory if saved else Memory()))
-        cast.roles[request.npc] = role
-        self._confirm(request)
+        npc, world, shelf = request.npc, request.world or self._world, None
+        given = saved = None if request.memory is None else memory.restore(request.memory)
+        role = cast.role(request, given)
+        if world and given:
+            shelf = await self._keeper.replace(world, npc, role, given.memory)
+        elif world:
+            shelf, saved = await self._keeper.take(world, npc)
+            role = cast.role(request, saved)
+        else:
+            await self._keeper.settle(npc)
+        self._keeper.forget(npc)
+        known = saved.memory if saved else Memory()
+        self.open_character(inbox.CharacterOpened(npc, cast.persona(npc, role), known))
+        cast.roles[npc] = role
+        if shelf:
+            self._keeper.keep(npc, shelf, known)
+        self._confirm(request, restored=saved is not given)
 
     def _check_sheet(self, sheet: Sheet) -> None:
         if sheet.instructions or sheet.actions or sheet.text_only:
@@ -205,9 +236,10 @@ class NpcSession(Session):
     def _refresh(self, npc: str) -> None:
         self._post(inbox.CharacterChanged(npc, self._cast.persona(npc, self._cast.roles[npc])))
 
-    def _confirm(self, request: requests.NpcOpen | requests.NpcUpdate) -> None:
+    def _confirm(self, request: requests.NpcOpen | requests.NpcUpdate, restored: bool = False) -> None:
         name = self.characters[request.npc].persona.name
-        self.outbox.add(answers.NpcReady(self.runner.clock(), name, npc=request.npc, id=request.id).to_dict())
+        ready = answers.NpcReady(self.runner.clock(), name, restored, npc=request.npc, id=request.id)
+        self.outbox.add(ready.to_dict())
 
     def _ask(self, request: requests.PlayerSay | requests.NpcPrompt | requests.NpcSpeak) -> None:
         self.require_llm("typed text")
@@ -249,6 +281,7 @@ class NpcSession(Session):
                 "limit", f"a character's keyed context may take {MOST_STATE_BYTES} bytes: remove some"
             )
         self._post(inbox.EntryAdded(request.npc, note))
+        self._keeper.save([request.npc])
 
     def _take_result(self, request: requests.ActionResult) -> None:
         self.require_llm("a result")
@@ -258,6 +291,7 @@ class NpcSession(Session):
         if (reply := self.runner.core.ledger.calls.open.get(request.call)) is None:
             raise Refusal("unknown_call", f"no action {request.call!r} is waiting for its result")
         self._post(inbox.ActionAnswered(reply.ask.character, request.call, text, request.respond, request.id))
+        self._keeper.save([reply.ask.character])
 
     def _open_scene(self, request: requests.SceneOpen) -> None:
         self.require_llm("a scene")

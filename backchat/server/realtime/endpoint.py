@@ -3,10 +3,12 @@
 import asyncio
 from urllib.parse import parse_qs
 
-from websockets.asyncio.server import ServerConnection
+
+from websockets.http11 import Request
 
 from backchat.errors import Refusal
 from backchat.server import wire
+from backchat.server.transport import Socket
 from backchat.server.connection import Endpoint, converse
 from backchat.server.realtime.session import RealtimeSession
 from backchat.server.realtime.vocabulary import error_event
@@ -23,8 +25,8 @@ class RealtimeEndpoint(Endpoint):
     def error(self, refusal: Refusal) -> wire.Json:
         return error_event(refusal)
 
-    async def serve(self, socket: ServerConnection) -> None:
-        query = parse_qs(socket.request.path.partition("?")[2] if socket.request else "")
+    async def serve(self, socket: Socket, request: Request) -> None:
+        query = parse_qs(request.path.partition("?")[2])
         session = RealtimeSession(self._services, query.get("model", [""])[0])
         try:
             session.start()

@@ -1,0 +1,48 @@
+"""Turns a stage that hangs into one that fails."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+
+from backchat.errors import BackchatError
+from backchat.pipeline.gate import Rank
+
+LOW_RANK_FACTOR = 10
+"""Work of a later rank may wait long for its turn at a model that is in good health."""
+
+
+class Watchdog:
+    """Breaks off its block with a `BackchatError`, once that has gone `seconds` without progress."""
+
+    def __init__(self, stage: str, seconds: float, rank: Rank = Rank.FOREGROUND) -> None:
+        self._stage = stage
+        self._seconds = seconds if rank == Rank.FOREGROUND else seconds * LOW_RANK_FACTOR
+
+    async def __aenter__(self) -> None:
+        self._timeout = await asyncio.timeout(self._seconds).__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            await self._timeout.__aexit__(kind, error, trace)
+        except TimeoutError:
+            raise BackchatError(
+                f"{self._stage} gave nothing for {self._seconds:g} s. If it is only slow, raise runtime.timeout"
+            ) from None
+
+    def feed(self) -> None:
+        if self._timeout.when() is not None:
+            self._wake_in(self._seconds)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """For a wait that is no stage's fault."""
+        self._wake_in(None)
+        yield
+        self._wake_in(self._seconds)
+
+    def _wake_in(self, seconds: float | None) -> None:
+        if not self._timeout.expired():
+            self._timeout.reschedule(seconds and asyncio.get_running_loop().time() + seconds)

@@ -1,0 +1,108 @@
+"""Runs replicas on the Ray cluster at `RAY_ADDRESS`, or else on one that it starts on this machine."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+# Ray reads these on import. The second, despite its name, keeps a cluster of our own on loopback anywhere.
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1" if os.environ.get("RAY_ADDRESS") else "0")
+
+import ray
+from ray import serve
+from ray.serve.config import HTTPOptions
+
+from backchat.config.loading import given_in, load_settings
+from backchat.config.settings import ServerSettings, Settings
+from backchat.errors import BackchatError, InputError, Notify
+from backchat.server import access, replica
+from backchat.server.npc.sheets import CharacterFile
+from backchat.server.transport import url_of
+from backchat.threads import in_thread
+
+NAME = "backchat"
+_OUR_ERROR = re.compile(r"backchat\.errors\.(\w+): (.*)")
+
+
+@asynccontextmanager
+async def running(settings: Settings, record: Path | None, notify: Notify) -> AsyncIterator[str]:
+    """Gives the URL. It drains at the end, unless the block was broken off."""
+    access.check_exposure(settings.server)
+    tls = access.tls_context(settings.server)
+    if settings.server.characters:
+        CharacterFile.read(settings.server.characters)
+    joins = bool(os.environ.get("RAY_ADDRESS"))
+    store = settings.server.store.get_secret_value() if settings.server.store else ""
+    if joins and store and "://" not in store:
+        notify("replicas on different machines do not share a SQLite file: give server.store a PostgreSQL URL")
+    if not joins:
+        settings = load_settings(given_in(settings) | {"server.port": _free_port(settings.server)})
+    try:
+        await in_thread(_join if joins else partial(_start_here, settings))
+        await in_thread(partial(_deploy, settings, record))
+        yield url_of(settings.server.host, settings.server.port, tls=tls is not None)
+        if not joins:
+            await in_thread(partial(serve.delete, NAME))
+    finally:
+        if joins and ray.is_initialized():
+            await in_thread(partial(serve.delete, NAME))
+        ray.shutdown()
+
+
+def _free_port(settings: ServerSettings) -> int:
+    """Ray's proxy neither picks a port, nor fails when its own is taken."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        with socket.create_server((settings.host, settings.port), family=family) as trial:
+            return int(trial.getsockname()[1])
+    except OSError as error:
+        raise access.cannot_listen(settings, error) from None
+
+
+def _join() -> None:
+    try:
+        ray.init(logging_level=logging.WARNING, log_to_driver=False)
+    except ConnectionError as error:
+        raise BackchatError(f"cannot join the Ray cluster at RAY_ADDRESS: {error}") from None
+
+
+def _start_here(settings: Settings) -> None:
+    # Even without a dashboard or usage statistics, that process asks three clouds' metadata addresses.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=False)
+    count, present = settings.ray.min_replicas, ray.cluster_resources()
+    for kind, each, key in (
+        ("CPU", settings.runtime.threads, "runtime.threads"),
+        ("GPU", replica.gpus_for(settings), "ray.gpus"),
+    ):
+        if count * each > present.get(kind, 0):
+            raise InputError(
+                f"ray.min_replicas ({count}) times {key} ({each:g}) needs {count * each:g} {kind}s, "
+                f"and this machine has {present.get(kind, 0):g}"
+            )
+
+
+def _deploy(settings: Settings, record: Path | None) -> None:
+    server = settings.server
+    key = server.private_key or server.certificate
+    proxy = HTTPOptions(
+        host=server.host,
+        port=server.port,
+        ssl_certfile=server.certificate and str(server.certificate),
+        ssl_keyfile=key and str(key),
+    )
+    quiet = {"enable_access_log": False}
+    serve.start(http_options=proxy, logging_config=quiet)
+    try:
+        serve.run(replica.application(settings, record), name=NAME, logging_config=quiet)
+    except RuntimeError as error:
+        # A replica's failure comes as the text of its traceback.
+        ours = _OUR_ERROR.findall(str(error))
+        kind, cause = ours[-1] if ours else ("", f"no replica could start: {error}")
+        raise (InputError if kind == "InputError" else BackchatError)(cause) from None

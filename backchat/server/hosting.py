@@ -1,0 +1,49 @@
+"""Gives a server its models, its store and its recorder."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from backchat.assembly.loader import open_loader
+from backchat.config.settings import Settings
+from backchat.errors import Notify
+from backchat.recording.folder import make_folder
+from backchat.recording.manifest import seeded
+from backchat.recording.recorder import Recorder
+from backchat.server.app import Server
+from backchat.server.npc.sheets import TAVERN, CharacterFile
+from backchat.server.session import Services
+
+SLOTS = 8
+
+
+@asynccontextmanager
+async def hosting(
+    server: Server, settings: Settings, record: Path | None, notify: Notify
+) -> AsyncIterator[None]:
+    """Whatever is quick to check comes before the models."""
+    own_file = settings.server.characters
+    characters = CharacterFile.read(own_file or TAVERN)
+    if record:
+        make_folder(record, empty=False)
+        settings = seeded(settings)
+    if "slots" not in settings.llm.model_fields_set:
+        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
+    async with AsyncExitStack() as scope:
+        store = None
+        if settings.server.store:
+            from backchat.server.store import open_store  # SQLAlchemy is slow to import
+
+            store = await scope.enter_async_context(open_store(settings.server.store.get_secret_value()))
+        loader = await scope.enter_async_context(open_loader(settings, notify))
+        needed, wanted = (characters.voices, []) if own_file else ([], characters.voices)
+        engines = await loader.engines(voices=needed, optional_voices=wanted)
+        characters = characters.voiced_by(engines.voices.names if engines.voices else ())
+        services = Services(engines, server.metrics, store=store)
+        if record:
+            recorder = partial(Recorder.inside, record, engines=engines, notify=notify)
+            services = replace(services, witness=recorder)
+        async with server.serving(services, characters):
+            yield

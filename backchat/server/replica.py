@@ -1,0 +1,104 @@
+"""A server as a Ray Serve deployment. Ray places, balances, scales and drains the replicas."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from ray import serve
+from ray.serve.metrics import Gauge
+from starlette.applications import Starlette
+
+from backchat.config.loading import given_in, load_settings
+from backchat.config.settings import Settings
+from backchat.errors import BackchatError
+from backchat.server import access, asgi
+from backchat.server.app import Server
+from backchat.server.hosting import hosting
+
+# Beyond a replica's sockets, so that when it is full it can still say so, and answer `/healthz`.
+SPARE_REQUESTS = 4
+MIRROR_SECONDS = 5
+
+
+class Arguments(BaseModel):
+    """The `args` of an application in a Serve config file."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    preset: str = "cpu"
+    config: Path | None = None
+    settings: dict[str, Any] = {}
+    record: Path | None = None
+
+
+class Replica:
+    async def __init__(self, given: Mapping[str, Any], record: Path | None) -> None:  # type: ignore[misc]
+        # Made here, so that a default such as the number of threads suits this machine.
+        settings = load_settings(given)
+        self._server = Server(settings)
+        self._scope = AsyncExitStack()
+        notify = logging.getLogger("ray.serve").warning
+        await self._scope.enter_async_context(hosting(self._server, settings, record, notify))
+        self._scope.callback(asyncio.create_task(self._mirror_metrics()).cancel)
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return asgi.application(self._server)
+
+    async def check_health(self) -> None:
+        if self._server.state == "stuck":
+            raise BackchatError("a model call does not return")
+
+    async def __del__(self) -> None:
+        await self._scope.aclose()
+
+    async def _mirror_metrics(self) -> None:
+        """`/metrics` shows only the replica that happens to answer, and Ray's exporter shows all."""
+        gauges: dict[str, Gauge] = {}
+        while True:
+            for family in self._server.metrics.registry.collect():
+                for name, labels, value, *_ in family.samples:
+                    if name.startswith("backchat_") and not name.endswith("_created"):
+                        if name not in gauges:
+                            gauges[name] = Gauge(name, family.documentation, tuple(labels))
+                        gauges[name].set(value, dict(labels))
+            await asyncio.sleep(MIRROR_SECONDS)
+
+
+def build(arguments: Arguments) -> serve.Application:
+    """For `import_path` in a Serve config file, whose proxy is taken to be open to other machines."""
+    settings = load_settings(arguments.settings, config=arguments.config, preset=arguments.preset)
+    if "host" not in settings.server.model_fields_set:
+        settings = load_settings(given_in(settings) | {"server.host": "0.0.0.0"})
+    access.check_exposure(settings.server)
+    return application(settings, arguments.record)
+
+
+def application(settings: Settings, record: Path | None) -> serve.Application:
+    ray, sockets = settings.ray, settings.server.max_connections
+    deployment = serve.deployment(
+        name="backchat",
+        ray_actor_options={"num_cpus": settings.runtime.threads, "num_gpus": gpus_for(settings)},
+        max_ongoing_requests=sockets + SPARE_REQUESTS,
+        max_queued_requests=sockets,
+        autoscaling_config={
+            "min_replicas": ray.min_replicas,
+            "max_replicas": ray.max_replicas or ray.min_replicas,
+            "target_ongoing_requests": ray.load * sockets,  # an open socket is an ongoing request
+            "look_back_period_s": 15,
+            "upscale_delay_s": 5,
+        },
+        graceful_shutdown_timeout_s=settings.server.drain,
+    )(serve.ingress()(Replica))
+    return deployment.bind(given_in(settings), record)
+
+
+def gpus_for(settings: Settings) -> float:
+    if settings.ray.gpus is not None:
+        return settings.ray.gpus
+    devices = [value for key, value in given_in(settings).items() if key.endswith("device")]
+    is_heavy = settings.tts.engine != "piper" or settings.duplex.mode != "off"
+    return float(is_heavy or any(device != "cpu" for device in devices))
