@@ -19,8 +19,8 @@ ifndef FLAG_$(BACKEND)
 $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
-.PHONY: talk serve demo test test-slow test-clients lint schema portaudio test-packages
-.PHONY: bench $(addprefix bench-,delay server recording manners generate orpheus gpu memory)
+.PHONY: talk serve demo test test-slow test-wheel test-clients lint schema portaudio test-packages
+.PHONY: bench $(addprefix bench-,delay server soak recording manners generate orpheus gpu memory)
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
@@ -36,6 +36,9 @@ test: test-packages .venv/installed-torch
 
 test-slow: test-packages .venv/installed-torch
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-wheel: .venv/installed-dev
+	CMAKE_ARGS="$(FLAG_cpu)" $(BIN)/pytest -m slow tests/test_wheel.py -k 'not git' $(ARGS)
 
 test-clients: .venv/installed-dev .venvs/agents/installed .venvs/pipecat/installed
 	$(BIN)/pytest tests/clients/frameworks.py $(ARGS)
@@ -58,7 +61,7 @@ bench: .venv/installed-dev .venvs/pipecat/installed
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)
 
-bench-server bench-recording bench-manners bench-generate: bench-%: test-packages .venv/installed-dev
+bench-server bench-soak bench-recording bench-manners bench-generate: bench-%: test-packages .venv/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-orpheus bench-gpu bench-memory: bench-%: .venv/installed-torch
@@ -68,7 +71,7 @@ portaudio:
 	@scripts/system-packages libportaudio2
 
 test-packages:
-	@scripts/system-packages libportaudio2 libasound2-plugins pulseaudio pulseaudio-utils pocketsphinx-testdata chromium
+	@scripts/system-packages libportaudio2 libasound2-plugins pulseaudio pulseaudio-utils pocketsphinx-testdata chromium postgresql
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "backchat needs Python 3.11 or later: pass PYTHON=python3.11")'

@@ -17,7 +17,7 @@ from backchat.engines.store import ModelStore
 from backchat.engines.whisper import files as whisper_files
 from backchat.engines.whisper.recogniser import Whisper
 from backchat.pipeline.gate import Gate
-from tests import public_files, serving
+from tests import postgres, public_files, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -97,6 +97,14 @@ def served(environment):
     """The URL of one `backchat serve` on real models, which tests share."""
     with serving.real_server(environment, "--set", "llm.max_tokens=60") as process:
         yield process.url
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    if not postgres.PROGRAMS and not os.environ.get("CI"):
+        pytest.skip("PostgreSQL is not installed")
+    with postgres.running() as server:
+        yield server
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -26,9 +27,9 @@ from tests import fakes
 
 
 @contextmanager
-def real_server(environment, *arguments):
+def real_server(environment, *arguments, program=(sys.executable, "-m", "backchat")):
     """`backchat serve` as a game would start it. The process has its `url`."""
-    command = [sys.executable, "-m", "backchat", "serve", "--port", "0", "--parent", str(os.getpid())]
+    command = [*program, "serve", "--port", "0", "--parent", str(os.getpid())]
     with subprocess.Popen(
         [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True, env=environment
     ) as process:
@@ -44,7 +45,7 @@ def real_server(environment, *arguments):
 async def fake_server(answer="Very good.", overrides=None, characters=TAVERN, services=None, **models):
     call = fakes.Call(answer, {"server.port": 0} | (overrides or {}), **models)
     server = Server(call.engines.settings)
-    shared = Services(call.engines, server.metrics, **(services(call.engines) if services else {}))
+    shared = replace(Services(call.engines, server.metrics), **(services(call.engines) if services else {}))
     file = CharacterFile.read(characters).voiced_by(("plain",))
     async with listening(server) as url, server.serving(shared, file):
         yield SimpleNamespace(url=url, server=server, llm=call.llm, call=call)
@@ -124,6 +125,10 @@ class Game:
             await self.socket.send(struct.pack("<I", stream) + pcm.encode(samples[at : at + 320], encoding))
             if live:
                 await asyncio.sleep(0.02)
+
+    def forget(self):
+        for kept in (self.messages, self.log, self.audio, self._taken):
+            kept.clear()
 
     def all(self, kind):
         return [message for message in self.messages if message["type"] == kind]

@@ -12,8 +12,9 @@ import pytest
 import soundfile
 from playwright.sync_api import expect, sync_playwright
 
-from backchat.config.settings import ServerSettings
+from backchat import load_settings
 from backchat.server.app import Server
+from backchat.server.plain import listening
 
 PATIENCE_MS = 90_000
 SPEECH = (
@@ -228,16 +229,13 @@ def test_a_blocked_microphone_is_explained_and_a_phone_needs_no_sideways_scrolli
 @pytest.fixture
 def loading_server():
     """Has a token, and never gets its models. Playwright holds this thread's event loop."""
-    server, stack, loop = (
-        Server(ServerSettings(port=0, token=TOKEN)),
-        AsyncExitStack(),
-        asyncio.new_event_loop(),
-    )
+    server = Server(load_settings({"server.port": 0, "server.token": TOKEN}))
+    stack, loop = AsyncExitStack(), asyncio.new_event_loop()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(loop.run_forever)
         try:
-            asyncio.run_coroutine_threadsafe(stack.enter_async_context(server.listening()), loop).result()
-            yield server.url.replace("ws", "http", 1)
+            url = asyncio.run_coroutine_threadsafe(stack.enter_async_context(listening(server)), loop).result()
+            yield url.replace("ws", "http", 1)
             asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
         finally:
             loop.call_soon_threadsafe(loop.stop)

@@ -7,6 +7,7 @@ import ssl
 import struct
 import subprocess
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -19,6 +20,7 @@ from backchat import InputError, load_settings
 from backchat.server.app import Server
 from backchat.server.npc import requests
 from backchat.server.npc.sheets import TAVERN, CharacterFile
+from backchat.server.plain import listening
 from tests.fakes import sound_of
 from tests.serving import fake_server, game
 from tests.test_npc import ALE, MONTHS, SELL, said
@@ -263,8 +265,8 @@ async def test_draining_lets_a_reply_end_and_takes_no_new_caller(drain, interrup
 
 
 async def test_health_is_unavailable_until_the_models_are_warm_and_metrics_count():
-    cold = Server(load_settings({"server.port": 0}).server)
-    async with cold.listening():
+    async with listening(Server(load_settings({"server.port": 0}))) as url:
+        cold = SimpleNamespace(url=url)
         assert (await get(cold, "/healthz")).status_code == await status_of(f"{cold.url}/v1/npc") == 503
     async with fake_server() as server, game(server.url) as g:
         await g.open(text_only=True)
@@ -337,7 +339,7 @@ async def test_tls(tmp_path):
 )
 async def test_an_unsafe_or_impossible_server_does_not_start(overrides, names):
     with pytest.raises(InputError, match=names):
-        await AsyncExitStack().enter_async_context(Server(load_settings(overrides).server).listening())
+        await AsyncExitStack().enter_async_context(listening(Server(load_settings(overrides))))
 
 
 def test_a_character_file_as_windows_saves_it_reads_the_same(tmp_path):

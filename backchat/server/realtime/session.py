@@ -16,6 +16,7 @@ from backchat.audio_io.audio import LISTENING_RATE, Audio
 from backchat.errors import Refusal, describe, suggest
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.speech import Viseme, Word
+from backchat.pipeline.watchdog import Watchdog
 from backchat.server import wire
 from backchat.server.realtime.config import Config, Label
 from backchat.server.realtime.input_buffer import InputBuffer
@@ -204,9 +205,9 @@ class RealtimeSession(Session):
             return ""
         try:
             samples = Audio(pcm.decode(data, form.encoding), form.rate).resampled(LISTENING_RATE).samples
-            return await self.engines.ears.recogniser.transcribe(
-                samples, self.settings.asr.hints, Deadline.now()
-            )
+            async with Watchdog("the recogniser", self.settings.runtime.timeout):
+                hints = self.settings.asr.hints
+                return await self.engines.ears.recogniser.transcribe(samples, hints, Deadline.now())
         except Exception as error:
             raise Refusal("invalid_value", f"item: audio: {describe(error)}") from None
 
