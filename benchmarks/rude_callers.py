@@ -58,7 +58,13 @@ async def vanishes_from_realtime(url, speech, chance):
 async def stops_reading(url, speech, chance):
     async with _unread(f"{url}/v1/npc") as socket:
         socket.transport.pause_reading()
-        await _send(socket, "npc.open", npc="smith", instructions=sheet(0), lexicon={f"w{n}": "x" * 60 for n in range(99)})
+        await _send(
+            socket,
+            "npc.open",
+            npc="smith",
+            instructions=sheet(0),
+            lexicon={f"w{n}": "x" * 60 for n in range(99)},
+        )
         await _send(socket, "npc.speak", npc="smith", text=TALE)
         for _ in range(chance.choice([0, 2000])):
             await _send(socket, "memory.get", npc="smith")

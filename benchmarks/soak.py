@@ -119,7 +119,11 @@ def main():
     parser.add_argument("--minutes", type=float, default=30)
     minutes, speech = parser.parse_args().minutes, question()
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"llm.model": FALLBACK_REPO, "llm.max_tokens": 30, "server.store": Path(folder, "store.db")}
+        settings = {
+            "llm.model": FALLBACK_REPO,
+            "llm.max_tokens": 30,
+            "server.store": Path(folder, "store.db"),
+        }
         settings |= {"server.patience": PATIENCE, "server.grace": PATIENCE}
         with real_server(os.environ, *(f"--set={key}={value}" for key, value in settings.items())) as server:
             visits, (alone, *delays), held = asyncio.run(soak(server, speech, minutes))

@@ -112,7 +112,9 @@ async def test_a_fault_in_moshi_ends_its_reply_and_it_starts_afresh(fault, cause
         call.conversation.say("Two?")
         assert (await call.until(events.ReplyDone, 2)).heard == MONTHS
     [error] = call.all(events.Error)
-    assert (error.reply, broken.interrupted) == (broken.reply, True) and cause in error.message and moshi.resets
+    assert (
+        (error.reply, broken.interrupted) == (broken.reply, True) and cause in error.message and moshi.resets
+    )
 
 
 @in_virtual_time
@@ -132,8 +134,10 @@ class Remote(BaseHTTPRequestHandler):
     def do_POST(self):
         order = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
         order = order.split()[-1]
-        body = b'data: {"choices": [{"delta": {"content": "Fine."}}]}\n\n'
-        body = {"429": b'{"error": {"message": "slow down"}}', "rubbish": b"data: <html>\n\n"}.get(order, body)
+        body = b'data: {"choices": [{"delta": {"content": "Fine."}, "finish_reason": "stop"}]}\n\n'
+        body = {"429": b'{"error": {"message": "slow down"}}', "rubbish": b"data: <html>\n\n"}.get(
+            order, body
+        )
         self.send_response(int(order) if order.isdigit() else 200)
         self.send_header("Content-Length", len(body) + (order == "die"))
         self.end_headers()
@@ -191,10 +195,15 @@ async def test_a_model_call_that_never_returns_makes_the_server_unhealthy():
 async def test_a_conversation_ten_times_as_long_holds_no_more_and_has_no_longer_a_prompt():
     def objects():
         gc.collect()
-        return sum(type(each).__module__.startswith(("backchat", "_asyncio")) for each in gc.get_objects())
+        return sum(
+            str(type(each).__module__).startswith(("backchat", "_asyncio")) for each in gc.get_objects()
+        )
 
     sizes = []
-    async with fake_server(overrides={"llm.context": 128, "llm.max_tokens": 20}) as server, game(server.url) as g:
+    async with (
+        fake_server(overrides={"llm.context": 128, "llm.max_tokens": 20}) as server,
+        game(server.url) as g,
+    ):
         await g.open()
         for _ in range(10):
             for number in range(40):

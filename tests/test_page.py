@@ -234,7 +234,9 @@ def loading_server():
     with ThreadPoolExecutor(1) as thread:
         thread.submit(loop.run_forever)
         try:
-            url = asyncio.run_coroutine_threadsafe(stack.enter_async_context(listening(server)), loop).result()
+            url = asyncio.run_coroutine_threadsafe(
+                stack.enter_async_context(listening(server)), loop
+            ).result()
             yield url.replace("ws", "http", 1)
             asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
         finally:

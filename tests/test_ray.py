@@ -55,7 +55,11 @@ async def test_a_character_outlives_its_replica_and_the_rest_drains(environment,
     settings = {"ray.min_replicas": 2, "server.store": postgresql.new_database(), "server.token": "sesame"}
     with on_ray(environment, **settings) as server:
         assert len(processes(server, "ServeReplica")) == 2 and not processes(server, "dashboard.py")
-        assert [(await get(server, path)).status_code for path in ("/healthz", "/", "/v1/npc")] == [200, 200, 401]
+        assert [(await get(server, path)).status_code for path in ("/healthz", "/", "/v1/npc")] == [
+            200,
+            200,
+            401,
+        ]
         assert await status_of(f"{server.url}/v1/npc") == 401
         async with realtime(server.url, 24_000, "?token=sesame") as client:
             assert (await client.type("Say hello."))["status"] in ("completed", "incomplete")
@@ -88,7 +92,9 @@ async def test_a_character_outlives_its_replica_and_the_rest_drains(environment,
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_open_conversations_add_a_replica(environment):
-    with on_ray(environment, **{"ray.max_replicas": 2, "server.max_connections": 4, "ray.load": 0.5}) as server:
+    with on_ray(
+        environment, **{"ray.max_replicas": 2, "server.max_connections": 4, "ray.load": 0.5}
+    ) as server:
         async with AsyncExitStack() as stack:
             assert len(processes(server, "ServeReplica")) == 1
             for _ in range(3):
@@ -111,4 +117,7 @@ def test_the_kuberay_file_builds_a_guarded_deployment_on_gpus(monkeypatch):
     deployment = replica.build(replica.Arguments(**declared.args))._bound_deployment
     [worker] = service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
     limits = worker["resources"]["limits"]
-    assert deployment.ray_actor_options == {"num_cpus": int(limits["cpu"]), "num_gpus": int(limits["nvidia.com/gpu"])}
+    assert deployment.ray_actor_options == {
+        "num_cpus": int(limits["cpu"]),
+        "num_gpus": int(limits["nvidia.com/gpu"]),
+    }

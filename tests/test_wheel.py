@@ -1,7 +1,6 @@
 """The wheel, in an environment of its own with nothing but its declared dependencies."""
 
 import json
-import os
 import subprocess
 import sys
 import zipfile
@@ -20,7 +19,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True
+    )
     return next(folder.glob("*.whl"))
 
 
@@ -46,10 +47,15 @@ async def test_it_talks_replays_and_serves(program, environment, question, tmp_p
     def run(*arguments):
         return subprocess.run([program, *arguments], env=clean, capture_output=True, text=True)
 
-    talk = run("talk", "--preset", "cpu", "--input", question, "--output", "out.wav", "--json", "--record", "take")
+    talk = run(
+        "talk", "--preset", "cpu", "--input", question, "--output", "out.wav", "--json", "--record", "take"
+    )
     assert "Paris" in json.loads(talk.stdout.splitlines()[-1])["heard"]
-    assert run("replay", "take", "--report", "report.html").returncode == 0 and os.path.getsize("report.html")
-    assert "extra `moshi`" in run("talk", "--preset", "duplex", "--input", question, "--output", "x.wav").stderr
+    assert run("replay", "take", "--report", "report.html").returncode == 0
+    assert "Paris" in Path("report.html").read_text("utf-8")
+    assert (
+        "extra `moshi`" in run("talk", "--preset", "duplex", "--input", question, "--output", "x.wav").stderr
+    )
     assert "extra `ray`" in run("serve", "--ray").stderr
     with real_server(clean, "--store", "worlds.db", program=[program]) as server:
         assert [(await get(server, path)).status_code for path in ("/", "/main.js")] == [200, 200]

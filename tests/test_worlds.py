@@ -105,7 +105,7 @@ async def test_two_servers_that_write_one_character_lose_no_turn(address):
 async def test_what_was_heard_of_a_reply_and_what_comes_between_turns_is_stored_when_a_game_vanishes(file):
     async with visit(file, lambda last: [ALE] if "Ale" in last else MONTHS, actions=[SELL]) as g:
         await g.say("Ale?")
-        await g.send("action.result", call=g.all("action")[0]["call"], result="paid", respond=False)
+        await g.send("action.result", call=g.all("reply.action")[0]["call"], result="paid", respond=False)
         await g.send("npc.context", npc="smith", key="sky", text="Rain.")
         await g.ask("player.say", "reply.started", npc="smith", text="Months?", text_only=False)
         await asyncio.sleep(0.7)

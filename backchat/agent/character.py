@@ -141,7 +141,7 @@ class CharacterState:
             self._conclude(self.current)
 
     def fail(self, code: str, message: str) -> None:
-        reply = self.current and self.current.id
+        reply = self.current.id if self.current else None
         self._ledger.decide(events.Error(self._ledger.t, code, message, reply, npc=self.npc))
         self.end_improvisation(interrupted=True)
         self.interrupt()

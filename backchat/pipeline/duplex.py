@@ -12,7 +12,15 @@ from backchat.config.settings import Settings
 from backchat.errors import describe
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, DuplexStream, Forced
 from backchat.pipeline.prompter import FRAME_SECONDS, Prompter
-from backchat.pipeline.reports import FellSilent, Improvised, Played, Report, StageFailed, StartedAfresh, Trouble
+from backchat.pipeline.reports import (
+    FellSilent,
+    Improvised,
+    Played,
+    Report,
+    StageFailed,
+    StartedAfresh,
+    Trouble,
+)
 from backchat.pipeline.trace import trace
 from backchat.pipeline.watchdog import Watchdog
 

@@ -28,9 +28,8 @@ class Watchdog:
         try:
             await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError:
-            raise BackchatError(
-                f"{self._stage} gave nothing for {self._seconds:g} s. If it is only slow, raise runtime.timeout"
-            ) from None
+            advice = "If it is only slow, raise runtime.timeout"
+            raise BackchatError(f"{self._stage} gave nothing for {self._seconds:g} s. {advice}") from None
 
     def feed(self) -> None:
         if self._timeout.when() is not None:

@@ -40,7 +40,9 @@ async def running(settings: Settings, record: Path | None, notify: Notify) -> As
     joins = bool(os.environ.get("RAY_ADDRESS"))
     store = settings.server.store.get_secret_value() if settings.server.store else ""
     if joins and store and "://" not in store:
-        notify("replicas on different machines do not share a SQLite file: give server.store a PostgreSQL URL")
+        notify(
+            "replicas on different machines do not share a SQLite file: give server.store a PostgreSQL URL"
+        )
     if not joins:
         settings = load_settings(given_in(settings) | {"server.port": _free_port(settings.server)})
     try:
@@ -94,8 +96,8 @@ def _deploy(settings: Settings, record: Path | None) -> None:
     proxy = HTTPOptions(
         host=server.host,
         port=server.port,
-        ssl_certfile=server.certificate and str(server.certificate),
-        ssl_keyfile=key and str(key),
+        ssl_certfile=str(server.certificate) if server.certificate else None,
+        ssl_keyfile=str(key) if key else None,
     )
     quiet = {"enable_access_log": False}
     serve.start(http_options=proxy, logging_config=quiet)

@@ -7,14 +7,13 @@ from typing import Protocol
 
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
-
-from backchat.agent import inbox
 from websockets.http11 import Request
 
+from backchat.agent import inbox
 from backchat.errors import Refusal
 from backchat.server import wire
-from backchat.server.transport import Socket
 from backchat.server.session import Session
+from backchat.server.transport import Socket
 
 FAREWELL_SECONDS = 1.0
 _SHUTTING_DOWN = CloseCode.GOING_AWAY, "the server is shutting down"

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 
-
 from backchat.server import wire
 from backchat.server.transport import Socket
 

@@ -63,7 +63,8 @@ class Replica:
                 for name, labels, value, *_ in family.samples:
                     if name.startswith("backchat_") and not name.endswith("_created"):
                         if name not in gauges:
-                            gauges[name] = Gauge(name, family.documentation, tuple(labels))
+                            keys: Any = tuple(labels)  # Ray declares them as a tuple of one
+                            gauges[name] = Gauge(name, family.documentation, keys)
                         gauges[name].set(value, dict(labels))
             await asyncio.sleep(MIRROR_SECONDS)
 

@@ -70,7 +70,9 @@ class Store:
         with suppress(BackchatError, IntegrityError):
             await self._transact(_make_tables)
         if (version := await self._transact(_make_tables)) > VERSION:
-            raise InputError(f"{self} has version {version}, and this backchat reads up to {VERSION}: upgrade it")
+            raise InputError(
+                f"{self} has version {version}, and this backchat reads up to {VERSION}: upgrade it"
+            )
 
     async def _transact(self, work: Callable[[sql.Connection], T]) -> T:
         def run() -> T:
@@ -117,9 +119,10 @@ def _url(address: str) -> sql.URL:
 
 def _make_tables(connection: sql.Connection) -> int:
     """Returns the version that the store has."""
-    _schema.create(connection, checkfirst=True)
-    if version := connection.scalar(sql.select(sql.func.max(_schema.c.version))):
+    newest = sql.select(sql.func.max(_schema.c.version))
+    if sql.inspect(connection).has_table(_schema.name) and (version := connection.scalar(newest)):
         return int(version)
-    _tables.create_all(connection)
+    for table in _tables.sorted_tables:
+        connection.execute(sql.schema.CreateTable(table, if_not_exists=True))
     connection.execute(sql.insert(_schema).values(version=VERSION))
     return VERSION

@@ -4,17 +4,16 @@ import asyncio
 import hmac
 from dataclasses import dataclass, field
 
-
 from websockets.http11 import Request
 
 from backchat.errors import Refusal
 from backchat.server import wire
-from backchat.server.transport import Socket
 from backchat.server.connection import Endpoint, converse, next_message
 from backchat.server.npc import requests
 from backchat.server.npc.session import LARGEST_MESSAGE, NpcSession, error_message
 from backchat.server.npc.sheets import CharacterFile
 from backchat.server.session import Services
+from backchat.server.transport import Socket
 
 
 @dataclass

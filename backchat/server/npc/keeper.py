@@ -106,7 +106,10 @@ class Keeper:
         if not failure:
             return [answer]
         message = f"this turn is not stored yet, and goes with the next: {failure}"
-        return [events.Error(done.t, "store_failed", message, done.reply, npc=done.npc, id=done.id).to_dict(), answer]
+        return [
+            events.Error(done.t, "store_failed", message, done.reply, npc=done.npc, id=done.id).to_dict(),
+            answer,
+        ]
 
 
 async def _outcome(writes: Collection[Write], seconds: float) -> str | None:

@@ -3,16 +3,15 @@
 import asyncio
 from urllib.parse import parse_qs
 
-
 from websockets.http11 import Request
 
 from backchat.errors import Refusal
 from backchat.server import wire
-from backchat.server.transport import Socket
 from backchat.server.connection import Endpoint, converse
 from backchat.server.realtime.session import RealtimeSession
 from backchat.server.realtime.vocabulary import error_event
 from backchat.server.session import Services
+from backchat.server.transport import Socket
 
 
 class RealtimeEndpoint(Endpoint):
