@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -46,7 +47,10 @@ async def running(settings: Settings, record: Path | None, notify: Notify) -> As
     if not joins:
         settings = load_settings(given_in(settings) | {"server.port": _free_port(settings.server)})
     try:
-        await in_thread(_join if joins else partial(_start_here, settings))
+        if joins:
+            await in_thread(_join)
+        else:
+            _start_here(settings)  # Ray's processes end with the thread that started them
         await in_thread(partial(_deploy, settings, record))
         yield url_of(settings.server.host, settings.server.port, tls=tls is not None)
         if not joins:
@@ -75,9 +79,11 @@ def _join() -> None:
 
 
 def _start_here(settings: Settings) -> None:
+    on_termination = signal.getsignal(signal.SIGTERM)
     # Even without a dashboard or usage statistics, that process asks three clouds' metadata addresses.
     with patch("ray._private.node.Node.start_api_server"):
         ray.init("local", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=False)
+    signal.signal(signal.SIGTERM, on_termination)
     count, present = settings.ray.min_replicas, ray.cluster_resources()
     for kind, each, key in (
         ("CPU", settings.runtime.threads, "runtime.threads"),
