@@ -1,5 +1,6 @@
 """backchat: a local, real-time voice agent. The names in `__all__` are its whole public API."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,9 @@ __all__ = [
     "events",
     "load_settings",
 ]
+
+# Otherwise onnxruntime reports to Microsoft, under a lasting device id. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: the libraries take a second, and the command line must catch Ctrl-C before that.
 _HOMES = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import subprocess
 import sys
 import threading
 
@@ -28,7 +29,13 @@ def test_the_public_api_is_what_it_says():
         backchat.Agent().talk()
 
 
-async def test_cancelling_while_a_model_loads_closes_it_and_those_before_it(real_models, monkeypatch):
+def test_onnxruntime_keeps_no_device_id_and_no_events_to_upload(tmp_path):
+    program = "from backchat.engines.silero import Silero; Silero().close()"
+    subprocess.run([sys.executable, "-c", program], env={"HOME": str(tmp_path)}, check=True)
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_cancelling_while_a_model_loads_closes_it_and_the_others(real_models, monkeypatch):
     loading, release, whisper = threading.Event(), threading.Event(), loader.Whisper
 
     def slow_whisper(*arguments):
@@ -40,7 +47,8 @@ async def test_cancelling_while_a_model_loads_closes_it_and_those_before_it(real
     before = our_threads()
     starting = asyncio.create_task(backchat.Agent(backchat.load_settings(real_models)).__aenter__())
     await asyncio.to_thread(loading.wait)
-    assert {"backchat-llama", "backchat-piper"} <= {thread.name for thread in our_threads() - before}
+    while not {"backchat-llama", "backchat-piper"} <= {thread.name for thread in our_threads() - before}:
+        await asyncio.sleep(0.02)
     starting.cancel()
     with pytest.raises(asyncio.CancelledError):
         await starting

@@ -1,7 +1,7 @@
 """Fetches, loads and warms the engines that the settings ask for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,6 +49,8 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+A = TypeVar("A")
+B = TypeVar("B")
 E = TypeVar("E", bound=_Closable)
 L = TypeVar("L", bound=LlamaEngine)
 
@@ -105,9 +107,13 @@ class Loader:
             await self.budget(*stages)
             self._notify(f"there is no memory for further voices, such as {optional_voices[-1]}")
             optional_voices = ()
-        llm = remote or await self.llm()
-        named = await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
-        ears = await self.ears() if listen else None
+
+        async def speaking() -> tuple[LanguageModel, Voices]:
+            llm = remote or await self.llm()
+            return llm, await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
+
+        # Each loads on one core.
+        (llm, named), ears = await _together(speaking(), self.ears() if listen else asyncio.sleep(0))
         if ears:
             await llm.weigh_ending("Hello.", Deadline.now())  # the first call tests the model
         duplex = await self.duplex() if settings.duplex.mode == "chain" else None
@@ -278,6 +284,16 @@ class Loader:
         engine = await in_thread(build, discard=lambda late: late.close())
         self.loaded.append(engine)
         return engine
+
+
+async def _together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
+    """A failure ends the other, and is raised as it is, where a task group would wrap it."""
+    one, other = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    try:
+        return await asyncio.gather(one, other)
+    finally:
+        one.cancel()
+        other.cancel()
 
 
 @asynccontextmanager
