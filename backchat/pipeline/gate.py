@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, TypeVar
-from weakref import WeakSet
 
 from backchat.errors import ModelsClosed
 
@@ -86,7 +85,7 @@ class Gate:
     call is on its way. That no longer holds back a call that has waited for `patience` seconds.
     """
 
-    _all: ClassVar[WeakSet["Gate"]] = WeakSet()
+    _inside_any: ClassVar[set[_Caller]] = set()
 
     def __init__(self, places: float = math.inf, linger: float = 0.05, patience: float = 3.0) -> None:
         self._places = places
@@ -96,13 +95,12 @@ class Gate:
         self._inside: list[_Caller] = []
         self._kept_until: list[float] = []
         self._lock = threading.Lock()
-        self._all.add(self)
 
     @classmethod
     def longest_call(cls) -> float:
         """For how many seconds the oldest model call in this process has been running."""
         now = time.monotonic()
-        return max((now - caller.entered for gate in cls._all for caller in gate._inside.copy()), default=0.0)
+        return max((now - caller.entered for caller in cls._inside_any.copy()), default=0.0)
 
     @contextmanager
     def admit(
@@ -119,9 +117,11 @@ class Gate:
         while not caller.admitted.wait(RECHECK_SECONDS):
             with self._lock:
                 self._hand_over()
+        self._inside_any.add(caller)
         try:
             yield
         finally:
+            self._inside_any.remove(caller)
             with self._lock:
                 self._inside.remove(caller)
                 if caller.pressing:

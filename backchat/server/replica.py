@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 from ray import serve
+from ray._private.worker import global_worker
 from ray.serve.metrics import Gauge
 from starlette.applications import Starlette
 
@@ -22,6 +23,9 @@ from backchat.server.hosting import hosting
 # Beyond a replica's sockets, so that when it is full it can still say so, and answer `/healthz`.
 SPARE_REQUESTS = 4
 MIRROR_SECONDS = 5
+WATCH_SECONDS = 0.2
+# After `server.drain`, for goodbyes and the last writes to the store.
+CLOSING_SECONDS = 10
 
 
 class Arguments(BaseModel):
@@ -43,7 +47,8 @@ class Replica:
         self._scope = AsyncExitStack()
         notify = logging.getLogger("ray.serve").warning
         await self._scope.enter_async_context(hosting(self._server, settings, record, notify))
-        self._scope.callback(asyncio.create_task(self._mirror_metrics()).cancel)
+        for chore in (self._mirror_metrics, self._drain_when_retired):
+            self._scope.callback(asyncio.create_task(chore()).cancel)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return asgi.application(self._server)
@@ -54,6 +59,13 @@ class Replica:
 
     async def __del__(self) -> None:
         await self._scope.aclose()
+
+    async def _drain_when_retired(self) -> None:
+        """Ray has no hook for this. It would wait for sockets that never end, and then cut them off."""
+        actor = global_worker.actors[global_worker.actor_id]
+        while not actor._replica_impl._shutting_down:  # noqa: ASYNC110
+            await asyncio.sleep(WATCH_SECONDS)
+        await self._server.drain()
 
     async def _mirror_metrics(self) -> None:
         """`/metrics` shows only the replica that happens to answer, and Ray's exporter shows all."""
@@ -92,7 +104,7 @@ def application(settings: Settings, record: Path | None) -> serve.Application:
             "look_back_period_s": 15,
             "upscale_delay_s": 5,
         },
-        graceful_shutdown_timeout_s=settings.server.drain,
+        graceful_shutdown_timeout_s=settings.server.drain + CLOSING_SECONDS,
     )(serve.ingress()(Replica))
     return deployment.bind(given_in(settings), record)
 
