@@ -58,6 +58,7 @@ def test_a_question_in_a_file_gets_a_spoken_answer_without_network_or_portaudio(
     )
 
 
+@pytest.mark.slow
 def test_a_file_of_noises_gets_no_answer(backchat, tmp_path):
     soundfile.write(tmp_path / "noise.wav", np.concatenate(list(noises(0.8).values())), 16_000)
     assert (
@@ -159,7 +160,8 @@ def test_ctrl_c_ends_it_quietly_and_keeps_the_output_whole(environment, question
 )
 def test_the_examples_run(example, environment, question, tmp_path):
     command = [sys.executable, example, question, "reply.wav"]
-    result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    brief = environment | {"BACKCHAT_LLM_MAX_TOKENS": "16"}
+    result = subprocess.run(command, env=brief, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "Paris" in result.stdout
     assert read(next(tmp_path.glob("*.wav"))).any()

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -89,9 +90,12 @@ class World:
         return [decision for decision in self.decisions if isinstance(decision, kind)]
 
 
-@settings(max_examples=60)
-@given(st.integers(), st.booleans())
-def test_every_turn_gets_one_ending_every_state_has_a_way_out_and_the_journal_replays(seed, interruptions):
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+def test_every_turn_gets_one_ending_every_state_has_a_way_out_and_the_journal_replays(examples):
+    settings(max_examples=examples)(given(st.integers(), st.booleans())(check_a_world))()
+
+
+def check_a_world(seed, interruptions):
     world = World(seed, interruptions)
     for _ in range(500):
         world.tick(lively=True)

@@ -191,6 +191,7 @@ async def test_a_model_call_that_never_returns_makes_the_server_unhealthy():
         assert (await get(server, "/healthz")).status_code == 200
 
 
+@pytest.mark.slow
 @in_virtual_time
 async def test_a_conversation_ten_times_as_long_holds_no_more_and_has_no_longer_a_prompt():
     def objects():

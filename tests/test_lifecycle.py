@@ -56,6 +56,7 @@ async def test_cancelling_while_a_model_loads_closes_it_and_the_others(real_mode
     await until_threads_are(before)
 
 
+@pytest.mark.slow
 async def test_fifty_conversations_ended_in_mid_reply_leave_nothing_behind(real_models, question, tmp_path):
     process, before, usage = psutil.Process(), our_threads(), []
     async with backchat.Agent(backchat.load_settings(real_models)) as agent:

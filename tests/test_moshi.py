@@ -141,6 +141,7 @@ def variant(tiny, folder, name, state, **config):
     return DuplexSettings(model=str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "q8"])
 async def test_smaller_checkpoints_give_nearly_the_same_logits(tiny, store, loaded, tmp_path, kind):
     state = {k: v.bfloat16() for k, v in load_file(Path(tiny["duplex.model"], "model.safetensors")).items()}

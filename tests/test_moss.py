@@ -137,8 +137,9 @@ async def test_streamed_audio_is_the_whole_lines_and_begins_with_the_first_frame
     monkeypatch.setattr(codec, "CONTEXT_FRAMES", tiny_moss.CODEC_REACH)
     async with voices_of(named) as voices:
         moss = voices.get().moss
+        await frames_of(moss, LINE)  # the warm-up was broken off, and may have had a step under way
         before, frames = moss.backbone.scheduler.tokens_decoded, await frames_of(moss, LINE)
-        # All of the prompt is read again, though the warm-up's began alike.
+        # All of the prompt is read again, though the last was the same.
         steps = moss.backbone.scheduler.tokens_decoded - before - len(moss.backbone.prompts.rows(LINE, None))
         assert steps == len(frames) + 30 and frames.max() < 1024
         for moss.speed in (9, 0.5):

@@ -46,6 +46,7 @@ async def test_moshi_alone_speaks_while_it_listens(tiny, question, tmp_path):
     assert np.abs(soundfile.read(tmp_path / "a.wav")[0]).max() > 0.01
 
 
+@pytest.mark.slow
 async def test_the_full_chain_runs_is_interrupted_and_leaves_nothing_behind(
     tiny, real_models, question, tmp_path
 ):

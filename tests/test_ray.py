@@ -50,6 +50,7 @@ async def reconnect(stack, url):
             await asyncio.sleep(0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_a_character_outlives_its_replica_and_the_rest_drains(environment, postgresql):
     settings = {"ray.min_replicas": 2, "server.store": postgresql.new_database(), "server.token": "sesame"}

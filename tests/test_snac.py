@@ -16,6 +16,7 @@ from backchat.engines.orpheus.snac import Snac, Window
 from backchat.engines.orpheus.voice import LEAD_IN, OrpheusVoice, _without_leading_silence
 from backchat.pipeline.gate import Deadline, Gate
 from backchat.pipeline.line import speaking
+from backchat.pipeline.watchdog import Watchdog
 from tests import tiny_models
 from tests.virtual_time import in_virtual_time
 
@@ -108,6 +109,13 @@ async def test_a_slow_machine_gets_one_notice_and_whole_clauses(codec):
         (t, 40 * 2048) for t in ("One.", "Two.", "Three.")
     ]
     assert len(notices) == 1 and "0.50 times real time" in notices[0]
+
+
+@in_virtual_time
+async def test_gathering_a_clause_for_longer_than_the_timeout_is_no_hang(codec):
+    async with Watchdog("the voice", 30):
+        [(arrival, _)], _ = await speak(codec, random_frames(40), 0.08)
+    assert arrival > 40
 
 
 @in_virtual_time

@@ -70,6 +70,7 @@ def test_a_spoken_question_gets_an_answer_that_whisper_understands(card, environ
     assert word_errors(done["text"], heard) <= 1
 
 
+@pytest.mark.slow
 def test_speaking_over_the_agent_stops_it(card, environment, speak):
     interruption = speak("Please tell me about the weather in Italy instead.")
     with talking(card, environment) as program, card.listening() as played:
@@ -95,6 +96,7 @@ def test_the_agent_does_not_answer_its_own_echo(card, environment, speak):
     assert len(events[-1]["heard"].split()) > 10
 
 
+@pytest.mark.slow
 def test_a_card_that_vanishes_in_mid_reply_is_one_clear_error(card, environment, speak):
     with talking(card, environment) as program:
         card.play(speak(LONG_QUESTION))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import TracebackType
 
 from backchat.errors import BackchatError
@@ -10,6 +11,14 @@ from backchat.pipeline.gate import Rank
 
 LOW_RANK_FACTOR = 10
 """Work of a later rank may wait long for its turn at a model that is in good health."""
+
+_watching: ContextVar["Watchdog | None"] = ContextVar("watchdog", default=None)
+
+
+def note_progress() -> None:
+    """For a stage that is at work but holds its results back. Its task must end within the watched block."""
+    if watchdog := _watching.get():
+        watchdog.feed()
 
 
 class Watchdog:
@@ -21,10 +30,12 @@ class Watchdog:
 
     async def __aenter__(self) -> None:
         self._timeout = await asyncio.timeout(self._seconds).__aenter__()
+        self._token = _watching.set(self)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        _watching.reset(self._token)
         try:
             await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError:

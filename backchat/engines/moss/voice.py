@@ -17,6 +17,7 @@ from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.speech import SPEECH_BOUND, Speech
 from backchat.pipeline.trace import trace
+from backchat.pipeline.watchdog import note_progress
 
 LONGEST_PIECE = 50
 FEWEST_TIMED_FRAMES = 3
@@ -70,6 +71,7 @@ class Moss:
         async with aclosing(self.backbone.frames(text, reference, sampler, deadline)) as stream:
             async for frame in stream:
                 trace("moss", codes=frame.tolist())
+                note_progress()
                 frames.append(frame)
                 # A piece decodes the earlier frames again, so it is as long as the audio in hand allows.
                 wanted = min(LONGEST_PIECE, (runs_dry.at - clock()) / FRAME_SECONDS / 2)

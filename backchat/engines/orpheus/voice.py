@@ -19,6 +19,7 @@ from backchat.pipeline.graph import Flow
 from backchat.pipeline.interfaces import Voice
 from backchat.pipeline.speech import SPEECH_BOUND, Speech
 from backchat.pipeline.trace import trace
+from backchat.pipeline.watchdog import note_progress
 
 FRAME_BOUND = Bound(24)
 WINDOWS = (1, 2, 4, 8, 16)
@@ -76,6 +77,7 @@ class OrpheusVoice:
                     async for frame in frames:
                         made += 1
                         trace("orpheus", codes=frame)
+                        note_progress()
                         yield frame
                 if made == most_frames(part):
                     runaways.add(clause)
