@@ -65,6 +65,14 @@ def test_the_first_clause_is_short_and_the_rest_are_sentences(text, expected):
     assert clauses(text, first_clause_words=4) == expected
 
 
+@pytest.mark.parametrize("opening", ["Yes. ", "Well, ", ""])
+def test_a_long_sentence_early_in_a_reply_comes_in_growing_parts(opening):
+    long = "Many travellers have asked me about the old road that winds through the hills towards the distant sea."
+    *early, last = clauses(f"{opening}{long} {long}", first_clause_words=3)
+    assert len(early[1]) <= 3 * max(17, len(early[0])) and last == long
+    assert clauses(f"{long} {long}") == [long, long]
+
+
 def test_the_first_clause_leaves_before_its_sentence_ends():
     assert stream(["The", " capital", " of", " France", " is"], 4)[0] == ["The capital of France"]
 

@@ -11,8 +11,9 @@ from backchat.pipeline.speakable import make_speakable
 
 PIECES = Bound(8)
 LONGEST_CLAUSE = 300
-# The first clause buys about a second, which is too little to write and voice a long sentence.
-LONGEST_SECOND_CLAUSE = 110
+# A clause must be written and voiced while those before it play, so early ones are held to these.
+GROWTH = 3
+SHORTEST_LIMIT = 50
 
 _CLOSERS = r"\"'”’»)」』）"
 # Each pattern ends at a cut, and looks ahead at the one character that has just arrived.
@@ -45,7 +46,7 @@ class ClauseSplitter:
     def __init__(self, first_clause_words: int) -> None:
         self._first_clause_words = first_clause_words
         self._hurried = first_clause_words > 0
-        self._longest = LONGEST_CLAUSE
+        self._given = 0
         self._text = ""
 
     def feed(self, piece: str) -> list[str]:
@@ -68,8 +69,7 @@ class ClauseSplitter:
         clause, self._text = _STRAY_PUNCTUATION.sub("", self._text[:cut]).strip(), self._text[cut:].lstrip()
         if not _HAS_WORDS.search(clause):
             return []
-        mid_sentence = self._hurried and not _SENTENCE_END.search(f"{clause} X")
-        self._longest = LONGEST_SECOND_CLAUSE if mid_sentence else LONGEST_CLAUSE
+        self._given += len(clause)
         self._hurried = False
         return [clause]
 
@@ -79,12 +79,17 @@ class ClauseSplitter:
             return end.end()
         if self._hurried and (cut := self._first_cut()):
             return cut
-        if len(text) <= self._longest:
+        if len(text) <= self._limit():
             return None
-        pause = _PAUSE.search(text, pos=len(text) // 4)
-        if pause or len(text) > LONGEST_CLAUSE:
-            return pause.end() if pause else self._between_words(len(text.split()) // 2) or len(text) - 1
-        return None
+        if pause := _PAUSE.search(text, pos=len(text) // 4):
+            return pause.end()
+        last_resort = len(text) - 1 if len(text) > LONGEST_CLAUSE else None
+        return self._between_words(len(text.split()) // 2, leaving=2) or last_resort
+
+    def _limit(self) -> int:
+        if self._hurried or not self._first_clause_words:
+            return LONGEST_CLAUSE
+        return min(max(SHORTEST_LIMIT, GROWTH * self._given), LONGEST_CLAUSE)
 
     def _first_cut(self) -> int | None:
         if pause := _PAUSE.search(self._text):
@@ -93,9 +98,9 @@ class ClauseSplitter:
             return self._between_words(at_least=self._first_clause_words - 1)
         return None
 
-    def _between_words(self, at_least: int) -> int | None:
-        """The last good place to cut that leaves `at_least` words before it."""
-        words = self._text.split(" ")[:-1]
+    def _between_words(self, at_least: int, leaving: int = 1) -> int | None:
+        """The last good place to cut that has `at_least` words before it, and `leaving` after it."""
+        words = self._text.split(" ")[:-leaving]
         while len(words) >= max(1, at_least):
             if not _LEANING.fullmatch(words[-1]):
                 return len(" ".join(words))
