@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import zlib
@@ -24,6 +25,9 @@ hypothesis.settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("BACKCHAT_")]:
     del os.environ[variable]
+
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests press it on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOL = llama_files.FALLBACK_REPO
 RECORDINGS = Path("/usr/share/pocketsphinx/test/data")
