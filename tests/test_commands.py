@@ -158,6 +158,7 @@ def test_ctrl_c_ends_it_quietly_and_keeps_the_output_whole(environment, question
     sorted(p for p in (Path(__file__).parents[1] / "examples").glob("*.py") if p.stem != "npc_client"),
     ids=lambda p: p.stem,
 )
+@pytest.mark.slow
 def test_the_examples_run(example, environment, question, tmp_path):
     command = [sys.executable, example, question, "reply.wav"]
     brief = environment | {"BACKCHAT_LLM_MAX_TOKENS": "16"}

@@ -129,6 +129,7 @@ async def test_using_a_closed_model_is_an_error_and_not_a_crash_or_a_hang(load):
             await use
 
 
+@pytest.mark.slow
 async def test_each_sampling_setting_takes_effect(load):
     async def story(**settings):
         with load(max_tokens=24, **{"repetition_penalty": 1, "temperature": 1.5} | settings) as llm:

@@ -56,6 +56,7 @@ async def run(stream, heard):
     return np.concatenate([frame.samples for frame in frames]), "".join(frame.text for frame in frames)
 
 
+@pytest.mark.slow
 async def test_after_a_release_it_goes_on_as_if_it_had_chosen_the_forced_speech(loaded, frames):
     said, free = frames("0880", 8), 6
 
@@ -92,6 +93,7 @@ async def test_after_a_release_it_goes_on_as_if_it_had_chosen_the_forced_speech(
     assert (other[len(said) + 1 :] - logits[len(said) + 1 :]).abs().amax(dim=1).min() > 0.01
 
 
+@pytest.mark.slow
 async def test_conversations_join_and_leave_a_batch_without_disturbing_each_other(loaded, frames):
     heard, other = frames("0930", 10), frames("0920", 3)
     with start(loaded, slots=2, **GREEDY) as moshi:

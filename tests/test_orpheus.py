@@ -147,6 +147,7 @@ async def test_the_python_api_gives_the_frames(tiny):
     assert np.shape(frames) == (most_frames("Hi."), 7) and 0 <= np.min(frames) < np.max(frames) < 4096
 
 
+@pytest.mark.slow
 def test_say_speaks_with_it(tiny, backchat, tmp_path):
     models = [f"--set={key}={value}" for key, value in tiny.items()]
     result = backchat(

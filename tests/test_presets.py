@@ -17,6 +17,7 @@ from tests.test_commands import NO_NETWORK, events_of, read
 cpu_only = pytest.mark.skipif(placement.gpu_backend() is not None, reason="this llama.cpp has a GPU")
 
 
+@pytest.mark.slow
 def test_chain_with_piper_answers_in_moshis_voice(tiny, backchat, question, whisper, tmp_path):
     chain = [
         "--preset",

@@ -80,6 +80,7 @@ async def test_a_server_that_is_down_is_named_without_its_password():
             await ask(url=f"http://me:secret@127.0.0.1:{bound.getsockname()[1]}/v1")
 
 
+@pytest.mark.slow
 def test_the_command_line_talks_through_it(url, backchat):
     settings = ["--set", f"llm.url={url}", "--set", "llm.model=smol", "--set", f"llm.api_key={KEY}"]
     result = backchat(

@@ -20,6 +20,7 @@ NO_MODELS = (
 )
 
 
+@pytest.mark.slow
 def test_a_talk_that_is_killed_replays_to_its_last_second_and_reruns(
     backchat, environment, real_models, question, tmp_path
 ):

@@ -54,7 +54,7 @@ async def test_it_talks_replays_and_serves(program, environment, question, tmp_p
     assert run("replay", "take", "--report", "report.html").returncode == 0
     assert "Paris" in Path("report.html").read_text("utf-8")
     assert (
-        "extra `moshi`" in run("talk", "--preset", "duplex", "--input", question, "--output", "x.wav").stderr
+        "`moshi` extra" in run("talk", "--preset", "duplex", "--input", question, "--output", "x.wav").stderr
     )
     assert "extra `ray`" in run("serve", "--ray").stderr
     with real_server(clean, "--store", "worlds.db", program=[program]) as server:
