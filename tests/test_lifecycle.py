@@ -47,12 +47,15 @@ async def test_cancelling_while_a_model_loads_closes_it_and_the_others(real_mode
     before = our_threads()
     starting = asyncio.create_task(backchat.Agent(backchat.load_settings(real_models)).__aenter__())
     await asyncio.to_thread(loading.wait)
-    while not {"backchat-llama", "backchat-piper"} <= {thread.name for thread in our_threads() - before}:
-        await asyncio.sleep(0.02)
-    starting.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await starting
-    release.set()
+    try:
+        async with asyncio.timeout(60):
+            while not {"backchat-llama", "backchat-piper"} <= {t.name for t in our_threads() - before}:
+                await asyncio.sleep(0.02)
+        starting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await starting
+    finally:
+        release.set()
     await until_threads_are(before)
 
 

@@ -16,7 +16,7 @@ from backchat.engines.llama.header import read_header
 from backchat.engines.moshi import files as moshi_files
 from backchat.engines.moss.files import TOKENIZER
 from backchat.engines.moss.rows import BOOKS, CODES
-from backchat.engines.whisper.runtimes import LARGEST_FOR_ONNX
+from backchat.engines.whisper.runtimes import suits_onnx
 from backchat.errors import BackchatError
 
 Stage = Literal["llm", "tts", "backbone", "asr", "duplex"]
@@ -131,9 +131,9 @@ def _moss(settings: Settings, files: Files) -> Iterator[Need]:
 
 def _ears(settings: Settings, files: Files) -> Iterator[Need]:
     gpu = placement.whisper_gpu(settings.asr.device, None)
-    weights = size_of(files.whisper())
-    builds_graphs = gpu is None and weights <= LARGEST_FOR_ONNX  # which takes copies of the weights
-    size = Footprint(weights, buffers=WHISPER_BUFFERS + weights * (2 if builds_graphs else 0.5))
+    weights = size_of(folder := files.whisper())
+    copies = 2 if suits_onnx(folder, gpu) else 0.5  # building the graphs takes more
+    size = Footprint(weights, buffers=WHISPER_BUFFERS + weights * copies)
     yield Need("Whisper", MAIN if gpu is None else f"gpu:{gpu}", size)
     if turn := files.turn():
         yield Need("Smart Turn", MAIN, Footprint(size_of(turn), buffers=TURN_BUFFERS))

@@ -45,7 +45,6 @@ class ClauseSplitter:
 
     def __init__(self, first_clause_words: int) -> None:
         self._first_clause_words = first_clause_words
-        self._hurried = first_clause_words > 0
         self._given = 0
         self._text = ""
 
@@ -70,14 +69,13 @@ class ClauseSplitter:
         if not _HAS_WORDS.search(clause):
             return []
         self._given += len(clause)
-        self._hurried = False
         return [clause]
 
     def _find_cut(self) -> int | None:
         text = self._text
         if (end := _SENTENCE_END.search(text)) and not _NOT_AN_END.search(text):
             return end.end()
-        if self._hurried and (cut := self._first_cut()):
+        if self._first_clause_words and not self._given and (cut := self._first_cut()):
             return cut
         if len(text) <= self._limit():
             return None
@@ -87,7 +85,7 @@ class ClauseSplitter:
         return self._between_words(len(text.split()) // 2, leaving=2) or last_resort
 
     def _limit(self) -> int:
-        if self._hurried or not self._first_clause_words:
+        if not (self._first_clause_words and self._given):
             return LONGEST_CLAUSE
         return min(max(SHORTEST_LIMIT, GROWTH * self._given), LONGEST_CLAUSE)
 

@@ -21,6 +21,8 @@ MOST_HINT_TOKENS = 100
 MOST_TOKENS = 448
 # Given noise, Whisper makes up a word or two, but with little conviction.
 CONVINCED, DOUBTFUL = -1.8, -2.4
+# It has as little for many a lone word, which has no context. But then it hardly suspects silence.
+SURELY_SPEECH = 0.33
 
 _REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}|\A\W*(\w.*?)\W+\3\W*\Z", re.IGNORECASE)
 
@@ -29,6 +31,7 @@ _REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}|\A\W*(\w.*?)\W+\3\W*\Z
 class _Reading:
     text: str
     conviction: float
+    is_surely_speech: bool
     looped: bool
 
 
@@ -53,9 +56,10 @@ class Whisper:
     def read(self, samples: Samples, hints: Sequence[str] = ()) -> str:
         reading = self._decode(samples, hints, whole_window=False)
         # A lone word is easily doubled or doubted, and may well be "Stop".
-        if reading.conviction > DOUBTFUL and (reading.looped or reading.conviction <= CONVINCED):
+        may_be_words = reading.is_surely_speech or reading.conviction > DOUBTFUL
+        if may_be_words and (reading.looped or reading.conviction <= CONVINCED):
             reading = self._decode(samples, hints, whole_window=True)
-        return reading.text if reading.conviction > CONVINCED else ""
+        return reading.text if reading.is_surely_speech or reading.conviction > CONVINCED else ""
 
     def close(self) -> None:
         self._worker.close()
@@ -71,6 +75,7 @@ class Whisper:
         return _Reading(
             text,
             conviction=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
+            is_surely_speech=decoded.no_speech_probability < SURELY_SPEECH,
             looped=len(tokens) >= most or bool(_REPEATS.search(text)),
         )
 

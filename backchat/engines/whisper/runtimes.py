@@ -50,8 +50,12 @@ class Runtime(Protocol):
         """Greedily. Without `whole_window`, the encoder is spared most of the silence after the speech."""
 
 
+def suits_onnx(folder: Path, gpu: int | None) -> bool:
+    return gpu is None and (folder / "model.bin").stat().st_size <= LARGEST_FOR_ONNX
+
+
 def load(folder: Path, marks: Marks, threads: int, gpu: int | None) -> Runtime:
-    if gpu is None and (folder / "model.bin").stat().st_size <= LARGEST_FOR_ONNX:
+    if suits_onnx(folder, gpu):
         try:
             return OnOnnx(folder, marks, threads)
         except UnknownLayout:
