@@ -35,6 +35,9 @@ __all__ = [
 
 # Otherwise onnxruntime reports to Microsoft, under a lasting device id. It reads this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# llama.cpp's threads meet hundreds of times a token. By default one spins for milliseconds while a game has
+# the other's core, and a token takes seconds. GNU OpenMP reads this when it is loaded.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 # Imported on first use: the libraries take a second, and the command line must catch Ctrl-C before that.
 _HOMES = {

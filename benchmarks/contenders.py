@@ -90,6 +90,7 @@ def _listening(program: list[str], options: Mapping[str, object]) -> Iterator[in
     flags = [f"--{name}={value}" for name, value in {**options, "port": port}.items()]
     # llama.cpp's server lets HOST and PORT override its flags.
     environment = os.environ | {"HOST": HOST, "PORT": str(port), "HF_HUB_OFFLINE": "1", "NO_PROXY": HOST}
+    del environment["GOMP_SPINCOUNT"]  # importing backchat set it, and the peer runs on its own defaults
     with _running([*program, *flags], environment, subprocess.DEVNULL) as process:
         deadline = time.monotonic() + START_SECONDS
         while not _listens(process.pid, port):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import sys
 import time
 from statistics import median
@@ -11,7 +12,7 @@ import psutil
 from backchat.engines.llama.files import FALLBACK_REPO
 from tests.serving import game, real_server
 
-ROUNDS = 3
+ROUNDS = 5
 TRADES = ["miller", "smith", "baker", "sailor", "hunter", "weaver", "guard", "priest"]
 TALE = "A traveller asks for the whole story of your life. Tell it at length."
 
@@ -70,12 +71,18 @@ async def measure(server):
             delays = [await first_audio(g, "new") for _ in range(10)]
             first, tenth = [*first, delays[0]], [*tenth, delays[-1]]
         alone = [await first_audio(g, "new") for _ in range(9)]
+        # In a session of its own, as a game is, it gets as much of the machine as the whole server.
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as hog:
+            try:
+                squeezed = [await first_audio(g, "new") for _ in range(9)]
+            finally:
+                hog.kill()
         for number in range(6):
             await g.open(f"n{number}", instructions=sheet(number), priority="background")
         for scene in range(3):
             await g.send("scene.open", scene=scene, npcs=[f"n{scene}", f"n{scene + 3}"], turns=100)
         beside = [await first_audio(g, "new") for _ in range(9)]
-    return median(ratios), whole, median(first), median(tenth), median(alone), median(beside)
+    return whole, *map(median, (ratios, first, tenth, alone, squeezed, beside))
 
 
 async def crowd(server):
@@ -100,13 +107,14 @@ def main():
     ]
     with real_server(os.environ, *options) as server:
         extra, ping = asyncio.run(crowd(server))
-        ratio, whole, first, tenth, alone, beside = asyncio.run(measure(server))
+        whole, ratio, first, tenth, alone, squeezed, beside = asyncio.run(measure(server))
     print(f"200 characters over one       {extra:6.0f} MB   target: at most 100")
     print(f"slowest ping meanwhile        {ping:6.1f} ms")
-    print(f"8 texts at once, against each {ratio:6.1f} x    target: at least 2.5")
+    print(f"8 texts at once, against each {ratio:6.2f} x    target: at least 2.5")
     print(f"8 spoken lines at once        {whole:6} whole")
     print(f"first line, tenth line        {first:6.0f} ms, {tenth:.0f} ms")
     print(f"alone, beside three scenes    {alone:6.0f} ms, {beside:.0f} ms")
+    print(f"beside a program's busy core  {squeezed:6.0f} ms")
     return 0 if extra <= 100 and ratio >= 2.5 and whole == 8 else 1
 
 

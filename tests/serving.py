@@ -73,8 +73,9 @@ class Game:
         """The time of arrival of each message, and of each frame as (reply, audio)."""
         self.audio = defaultdict(bytes)
         self._taken = set()
+        self.reading = asyncio.create_task(self._read())
 
-    async def read(self):
+    async def _read(self):
         try:
             async for raw in self.socket:
                 assert len(raw if isinstance(raw, bytes) else raw.encode()) <= 32 * 1024
@@ -101,6 +102,9 @@ class Game:
                         if number not in self._taken and message.items() >= ({"type": kind} | fields).items():
                             self._taken.add(number)
                             return message
+                    if self.reading.done():
+                        self.reading.result()
+                        raise AssertionError(f"closed with {self.socket.close_code} before {kind} {fields}")
                     await asyncio.sleep(0.005)
         except TimeoutError:
             raise AssertionError(f"no {kind} {fields} after {self.messages[-5:]}") from None
@@ -138,6 +142,5 @@ class Game:
 async def game(url, **options):
     async with connect(f"{url}/v1/npc", proxy=None, **options) as socket:
         player = Game(socket)
-        reading = asyncio.create_task(player.read())
         yield player
-    await reading
+    await player.reading

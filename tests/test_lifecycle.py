@@ -35,6 +35,15 @@ def test_onnxruntime_keeps_no_device_id_and_no_events_to_upload(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds use GNU OpenMP")
+@pytest.mark.parametrize(("given", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "7"}, 7)])
+def test_llama_cpps_threads_do_not_spin_for_long_on_a_core_that_a_game_needs(given, spins):
+    program = "import backchat.engines.llama.library"
+    environment = {"OMP_DISPLAY_ENV": "verbose"} | given
+    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in run.stderr
+
+
 async def test_cancelling_while_a_model_loads_closes_it_and_the_others(real_models, monkeypatch):
     loading, release, whisper = threading.Event(), threading.Event(), loader.Whisper
 

@@ -246,6 +246,39 @@ async def test_a_background_stream_stands_aside_and_goes_on_unharmed(load, tiny_
     assert read_again == (cache_mb == 0)
 
 
+async def test_a_long_prompt_lets_a_later_reply_pass_and_is_then_read_to_its_end(load, monkeypatch):
+    steps, decode = [], Context.decode
+
+    def watched(context, runs):
+        steps.append([len(run.tokens) for run in runs])
+        return decode(context, runs)
+
+    async def drain(prompt):
+        return [token async for token in llm.scheduler.generate(prompt, lambda *_: 20, 3, Deadline.now())]
+
+    monkeypatch.setattr(Context, "decode", watched)
+    with load() as llm:
+        long = asyncio.create_task(drain(list(range(10, 610))))
+        while len(steps) < 2:
+            await asyncio.sleep(0.01)
+        assert await drain([9] * 7) == [20] * 3 and not long.done()
+        assert await long == [20] * 3
+    assert steps[steps.index([7]) :][:3] == [[7], [1], [1]]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 2, "top_k": 3, "top_p": 1}])
+async def test_the_penalty_reaches_past_the_tokens_that_would_be_kept_without_it(load, settings):
+    def favouring_ten(context, row):
+        context.logits(row)[:] = 0
+        context.logits(row)[100:110] = np.arange(1000, 900, -10)
+        return sampler(context, row)
+
+    with load() as llm:
+        sampler = TextSampler(llm.model, LlmSettings(repetition_penalty=50, seed=1, **settings))
+        tokens = [token async for token in llm.scheduler.generate([1], favouring_ten, 10, Deadline(0))]
+    assert sorted(tokens) == list(range(100, 110))
+
+
 async def test_more_characters_than_slots_each_pay_only_for_their_line(load, tiny_gemma):
     crowd = [character(name) for name in ("Ann", "Bob", "Cid", "Dee", "Eve")]
     with load(tiny_gemma, max_tokens=1) as llm:

@@ -45,6 +45,10 @@ class TextSampler:
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain).atexit = False
         penalty = settings.repetition_penalty
         steps = [llama_cpp.llama_sampler_init_penalties(model.vocabulary_size, PENALTY_WINDOW, penalty, 0, 0)]
+        kept = settings.top_k if settings.temperature else 1
+        if kept and penalty > 1:
+            # No other token can end among those kept, and the penalty looks up every token that it is given.
+            steps.insert(0, llama_cpp.llama_sampler_init_top_k(min(kept + PENALTY_WINDOW, 2**31 - 1)))
         if settings.temperature == 0:
             steps.append(llama_cpp.llama_sampler_init_greedy())
         else:

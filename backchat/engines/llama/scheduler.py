@@ -18,6 +18,7 @@ Sampler = Callable[[Context, int], int | None]
 """Picks the next token from a batch row's logits, or None to end the stream. Runs on the owner thread."""
 
 MOST_UNREAD = 16
+LONG_READ_STEPS = 2
 
 
 @dataclass
@@ -40,6 +41,12 @@ class _Stream:
     made: int = 0
     unread: int = 0
     slot: Slot | None = None
+    read_by: float = 0.0
+    """When a long prompt would have been read with the model to itself. Until then, others may pass it."""
+
+    @property
+    def due(self) -> Deadline:
+        return Deadline(max(self.deadline.at, self.read_by), self.deadline.rank)
 
     @property
     def ready(self) -> bool:
@@ -152,9 +159,12 @@ class Scheduler:
 
     def _ready(self) -> list[_Stream]:
         """The streams of the first rank that has any, soonest first. Failing those, one prefill."""
-        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: s.deadline.order)
+        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: s.due.order)
         if ready:
-            return [stream for stream in ready if stream.deadline.rank <= ready[0].deadline.rank]
+            first = ready[0].due
+            # Reading a long prompt would make each step of the others several times as long.
+            horizon = max(first.at, time.monotonic())
+            return [s for s in ready if s.deadline.rank <= first.rank and (s.made or s.read_by <= horizon)]
         prefills = [stream for stream in self._streams if not stream.sampler]
         if sum(bool(stream.slot) for stream in self._streams) < len(self.slots.all):
             prefills.sort(key=lambda stream: not stream.slot)
@@ -162,7 +172,7 @@ class Scheduler:
         return [stream for stream in prefills if stream.slot]
 
     def _soonest(self) -> Deadline:
-        ready = (stream.deadline for stream in self._streams if stream.ready)
+        ready = (stream.due for stream in self._streams if stream.ready)
         return min(ready, key=lambda deadline: deadline.order, default=Deadline(math.inf, Rank.IDLE))
 
     def _serve(self) -> None:
@@ -244,6 +254,10 @@ class Scheduler:
                     stream.spent.prefill += time.perf_counter() - began
                 if len(slot.tokens) == len(stream.tokens):
                     self._sample(stream, row)
+                elif not stream.read_by:
+                    steps = (len(stream.tokens) - len(slot.tokens)) / self._context.batch
+                    if steps > LONG_READ_STEPS:
+                        stream.read_by = time.monotonic() + steps * (time.perf_counter() - began)
         except Exception as error:
             for stream, slot in seated:
                 self.slots.cut(slot, 0)
