@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,13 +12,15 @@ from hypothesis import strategies as st
 
 from backchat import Audio, InputError
 from backchat.audio_io import pcm
-from backchat.audio_io.audio import Resampler, rms
+from backchat.audio_io.audio import Framer, Resampler, rms
 from backchat.audio_io.echo import EchoFilter
 from backchat.audio_io.files import AudioWriter, FileMicrophone, VirtualLoudspeaker
 from backchat.audio_io.routing import Route
 from backchat.config.settings import AudioSettings
+from backchat.engines.silero import Silero
 from backchat.pipeline.line import play_line
 from backchat.pipeline.speech import Speech
+from tests.room import impulse_response
 from tests.virtual_time import in_virtual_time
 
 RATES = st.sampled_from([8000, 16_000, 22_050, 44_100, 48_000])
@@ -105,6 +108,18 @@ def test_the_loudspeakers_echo_is_taken_out_and_a_talker_is_not(recording, whisp
     assert "Dashwood" in whisper.read(near[80_000:200_000])
     assert whisper.read(cleaned[80_000:200_000]) == ""
     assert "might even have been" in whisper.read(cleaned[-len(talker) :])
+
+
+async def test_no_syllable_of_the_first_reply_gets_through_while_the_canceller_learns_the_room(speak):
+    far = np.pad(speak("Hello there. My name is Mira, and I keep this house."), (16_000, 8000))
+    highest = []
+    with closing(Silero()) as detector:
+        for random in map(np.random.default_rng, range(10)):
+            echo = np.convolve(far, impulse_response(random.uniform(0.02, 0.25), -9, random))[: len(far)]
+            cleaned = filtered(EchoFilter(), far, np.float32(echo + random.normal(0, 0.001, len(far))))
+            stream = detector.stream()
+            highest.append(max([await stream.probability(frame) for frame in Framer(512).cut(cleaned)]))
+    assert max(highest) < 0.5
 
 
 def test_with_headphones_an_interruption_passes_untouched(recording):

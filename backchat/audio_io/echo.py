@@ -13,6 +13,10 @@ LONGEST_ECHO_FRAMES = 200
 LEVEL_FRAMES = 100
 SOUNDING = 0.01
 FAINTEST_ECHO = 0.0001
+# Until it has heard this much played sound, the canceller lets whole syllables of the echo through.
+LEARNING_FRAMES = 200
+# Meanwhile, until a sound's echo has faded, a person must be this many times louder, and is then let through.
+OVER_THE_ECHO, FADING_FRAMES, LET_THROUGH_FRAMES = 2.0, 40, 100
 DRIFT_WINDOW_FRAMES = 200
 DRIFT_MARGIN_FRAMES = 2
 
@@ -32,6 +36,8 @@ class EchoFilter:
         self._silent_frames = LONGEST_ECHO_FRAMES
         self._levels_in_silence: deque[float] = deque(maxlen=LEVEL_FRAMES)
         self._levels_in_sound: deque[float] = deque(maxlen=LEVEL_FRAMES)
+        self._sounding_frames = 0
+        self._frames_to_let_through = 0
 
     def played(self, audio: Audio) -> None:
         self._played.extend(audio)
@@ -53,15 +59,27 @@ class EchoFilter:
             return near
         if rms(far) > SOUNDING:
             self._levels_in_sound.append(rms(near))
+            self._sounding_frames += 1
         cleaned = self._canceller.process(near, far)
-        return cleaned if self._may_have_echo() else near
+        if not self._may_have_echo():
+            return near
+        return silence(FRAME) if self._may_be_a_leak(cleaned) else cleaned
 
     def _may_have_echo(self) -> bool:
         """False with headphones, where the canceller would only swallow the first word of an interruption."""
-        if len(self._levels_in_sound) < LEVEL_FRAMES // 2:
+        if self._sounding_frames < LEVEL_FRAMES // 2:
             return True
         room = _quantile(self._levels_in_silence, 0.2)
         return _quantile(self._levels_in_sound, 0.75) > max(FAINTEST_ECHO, 1.25 * room)
+
+    def _may_be_a_leak(self, cleaned: Samples) -> bool:
+        is_learning = LEVEL_FRAMES // 2 <= self._sounding_frames < LEARNING_FRAMES
+        if not is_learning or self._silent_frames > FADING_FRAMES:
+            return False
+        if rms(cleaned) > OVER_THE_ECHO * _quantile(self._levels_in_sound, 0.9):
+            self._frames_to_let_through = LET_THROUGH_FRAMES
+        self._frames_to_let_through -= 1
+        return self._frames_to_let_through < 0
 
     def _follow_drift(self) -> None:
         """Drop played frames that never run out: the two devices' clocks have parted."""
