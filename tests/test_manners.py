@@ -8,8 +8,9 @@ import pytest
 
 from backchat import Agent, InputError, events, load_settings
 from backchat.agent.cues import Cues
+from backchat.agent.turns import FRAME_SECONDS, TurnTracker
 from backchat.api.tools import Toolbox
-from backchat.config.settings import TtsSettings
+from backchat.config.settings import TtsSettings, TurnSettings
 from backchat.engines import piper
 from backchat.pipeline.actions import Call
 from backchat.pipeline.gate import Gate
@@ -45,6 +46,15 @@ async def test_going_on_just_as_the_reply_starts_makes_one_turn(after, more, joi
         assert call.last_prompt == [("user", second.text)]
     else:
         assert call.last_prompt == [("user", "Book a table."), ("assistant", cut.heard), ("user", more)]
+
+
+@pytest.mark.parametrize(("is_quiet", "frames"), [(True, 2), (False, 1)])
+def test_over_a_reply_the_first_frame_of_voice_opens_a_turn(is_quiet, frames):
+    tracker = TurnTracker("microphone", TurnSettings(), Cues(), has_turn_model=False)
+    for frame in range(1, frames + 1):
+        assert tracker.turn is None
+        tracker.hear(frame * FRAME_SECONDS, 0.55, is_quiet)
+    assert tracker.turn
 
 
 @pytest.mark.parametrize("gap", [0.1, 0.2, 0.3, 0.4, 0.6])

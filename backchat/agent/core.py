@@ -16,7 +16,7 @@ from backchat.agent.turns import TurnTracker
 from backchat.config.settings import Settings
 from backchat.pipeline import reports
 
-REVISION = 1
+REVISION = 2
 """Raise it when the same observations come to give other events, so that old recordings still replay."""
 
 _OfOneCharacter = (

@@ -123,14 +123,8 @@ class TurnTracker:
         self._faint_frames = self._faint_frames + 1 if probability >= threshold * FAINT else 0
         self._quiet_frames = 0 if voiced else self._quiet_frames + 1
         if turn is None:
-            is_sure = (
-                probability >= max(CLEAR, threshold) and not is_quiet
-            )  # over a reply, every frame counts
-            if (
-                is_sure
-                or self._voiced_frames >= ONSET_FRAMES
-                or (is_quiet and self._faint_frames >= FAINT_FRAMES)
-            ):
+            needed = ONSET_FRAMES if is_quiet else 1  # over a reply, every frame counts
+            if self._voiced_frames >= needed or (is_quiet and self._faint_frames >= FAINT_FRAMES):
                 self._begin(faint=is_quiet and probability < CLEAR)
         elif turn.closed:
             return
