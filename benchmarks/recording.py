@@ -8,7 +8,9 @@ import time
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
+import numpy as np
 import psutil
 import soundfile
 
@@ -24,7 +26,7 @@ from backchat.recording.recorder import Recorder
 from tests import fakes
 from tests.virtual_time import in_virtual_time
 
-PAIRS = 30
+PAIRS = 60
 
 
 @in_virtual_time
@@ -84,16 +86,34 @@ async def delays(folder):
     return pairs
 
 
+def timing_the_writer(shares):
+    """Notes the share of a core that each recorder's thread takes, which is far steadier than a delay."""
+    write = Recorder._write
+
+    def timed(recorder):
+        began = time.perf_counter()
+        write(recorder)
+        shares.append(time.thread_time() / (time.perf_counter() - began))
+
+    return mock.patch.object(Recorder, "_write", timed)
+
+
 def main():
+    shares = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        pairs = asyncio.run(delays(folder))
+        with timing_the_writer(shares):
+            pairs = asyncio.run(delays(folder))
         record_long(folder / "short", 300)
         record_long(folder / "long", 3550)
         (_, short_peak, _), (took, long_peak, length) = replay(folder / "short"), replay(folder / "long")
-    added = median(pair[True] / pair[False] for pair in pairs) - 1
+    changes = [pair[True] / pair[False] - 1 for pair in pairs]
+    resampled = np.median(np.random.default_rng(0).choice(changes, (2000, PAIRS)), axis=1)
+    added, (low, high) = median(changes), np.percentile(resampled, [5, 95])
     plain = median(pair[False] for pair in pairs)
     print(f"recording adds       {added:+.1%} to a delay of {plain * 1000:.0f} ms   target: under 2%")
+    print(f"with 90% confidence  {low:+.1%} to {high:+.1%}")
+    print(f"its thread takes     {median(shares):.1%} of a core")
     print(f"replay runs at       {length / took:.0f} times real time   target: at least 50")
     print(f"its peak memory is   {short_peak:.0f} MB for 5 minutes, {long_peak:.0f} MB for {length / 60:.0f}")
     return 0 if added < 0.02 and length / took >= 50 and long_peak < 1.1 * short_peak else 1

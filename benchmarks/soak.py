@@ -79,7 +79,7 @@ async def holdings(server):
 
 async def soak(server, speech, minutes):
     """In thirds. After each the callers go home, so that what the server still holds can be counted."""
-    visits, delays, held = Counter(), [await politely(server.url, speech, 60)], []
+    visits, delays, held = Counter(), [await politely(server.url, speech, 90)], []
     for third in range(3):
         async with asyncio.TaskGroup() as tasks:
             seeds = range(third * RUDE_AT_ONCE, (third + 1) * RUDE_AT_ONCE)
@@ -89,7 +89,7 @@ async def soak(server, speech, minutes):
                 caller.cancel()
         await asyncio.sleep(3 * PATIENCE)
         held.append(await holdings(server))
-        print(held[-1], file=sys.stderr)
+        print(held[-1], f"{median(delays[-1]):.0f} ms", file=sys.stderr)
     return visits, delays, held
 
 
