@@ -100,3 +100,13 @@ def test_any_value_is_taken_or_refused_by_name(key, value):
 def test_every_setting_is_documented():
     manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text(encoding="utf-8")
     assert [key for key in FIELDS if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [("instructions =\xa0'Hi'", "no-break space"), ("instructions = “Hi”", "left double quotation mark")],
+)
+def test_a_pasted_lookalike_that_breaks_a_file_is_named(tmp_path, line, named):
+    (tmp_path / "my.toml").write_text(f"[agent]\r\n{line}\r\n", encoding="utf-8", newline="")
+    with pytest.raises(InputError, match=rf"line 2, column \d+\), where it has a {named}$"):
+        load_settings(config=tmp_path / "my.toml")

@@ -1,8 +1,10 @@
 """Merge a preset, a TOML file, BACKCHAT_* variables and overrides. Later sources win."""
 
 import os
+import re
 import tomllib
 import typing
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,13 +76,22 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def read_toml(path: Path, kind: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read the {kind} file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
+        raise InputError(f"{path} is not valid TOML: {error}{_lookalike_at(str(error), text)}") from error
+
+
+def _lookalike_at(complaint: str, text: str) -> str:
+    """A pasted no-break space or curly quote looks right in an editor."""
+    if place := re.search(r"line (\d+), column (\d+)", complaint):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            return f", where it has a {unicodedata.name(character, 'control character').lower()}"
+    return ""
 
 
 def _from_file(path: Path) -> dict[str, _Given]:
