@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -102,6 +104,11 @@ async def test_open_conversations_add_a_replica(environment):
                 await (await stack.enter_async_context(game(server.url))).open()
             while len(processes(server, "ServeReplica")) < 2:
                 await asyncio.sleep(1)
+
+
+def test_a_head_with_no_gpu_driver_can_import_the_deployment():
+    program = "import sys; sys.modules['llama_cpp'] = None; import backchat.server.replica"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_the_kuberay_file_builds_a_guarded_deployment_on_gpus(monkeypatch):

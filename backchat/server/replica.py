@@ -16,9 +16,7 @@ from starlette.applications import Starlette
 from backchat.config.loading import given_in, load_settings
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError
-from backchat.server import access, asgi
-from backchat.server.app import Server
-from backchat.server.hosting import hosting
+from backchat.server import access
 
 # Beyond a replica's sockets, so that when it is full it can still say so, and answer `/healthz`.
 SPARE_REQUESTS = 4
@@ -41,9 +39,15 @@ class Arguments(BaseModel):
 
 class Replica:
     async def __init__(self, given: Mapping[str, Any], record: Path | None) -> None:  # type: ignore[misc]
+        # Ray's head imports this module too, and has no GPU driver, without which llama.cpp may not load.
+        from backchat.server import asgi
+        from backchat.server.app import Server
+        from backchat.server.hosting import hosting
+
         # Made here, so that a default such as the number of threads suits this machine.
         settings = load_settings(given)
         self._server = Server(settings)
+        self._application = asgi.application(self._server)
         self._scope = AsyncExitStack()
         notify = logging.getLogger("ray.serve").warning
         await self._scope.enter_async_context(hosting(self._server, settings, record, notify))
@@ -51,7 +55,7 @@ class Replica:
             self._scope.callback(asyncio.create_task(chore()).cancel)
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return asgi.application(self._server)
+        return self._application
 
     async def check_health(self) -> None:
         if self._server.state == "stuck":
