@@ -16,14 +16,12 @@ from backchat.api.llm import Writing
 from backchat.api.request import SAMPLING, Options, Request
 from backchat.assembly.loader import open_loader
 from backchat.audio_io.files import FILE_RATE
-from backchat.config.loading import load_settings
+from backchat.config.loading import for_batching, load_settings
 from backchat.config.settings import Settings
 from backchat.errors import InputError, describe
 from backchat.pipeline.interfaces import TextModel
 from backchat.pipeline.line import render_line
 from backchat.pipeline.voices import Voices
-
-SLOTS = 8
 
 
 @dataclass
@@ -52,9 +50,7 @@ async def bake(
 
     `defaults` apply to lines that do not give their own. A bad line does not stop the others.
     """
-    settings = settings or load_settings()
-    if "slots" not in settings.llm.model_fields_set:
-        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
+    settings = for_batching(settings or load_settings())
     Request.checked({"prompt": "?", **defaults})  # one error, and not one for every line
     lines, problems = read_batch(Path(file), defaults)
     progress = Baked(len(lines) + len(problems), problems=problems)

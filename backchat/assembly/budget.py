@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from backchat.assembly.estimate import Need
+from backchat.config.loading import value_in, with_values
 from backchat.config.settings import Settings
 from backchat.engines import free_memory
 from backchat.errors import BackchatError, InputError
@@ -79,9 +80,9 @@ def fit(
         )
 
     def plan_with(values: Mapping[str, Any]) -> Plan:
-        changed = _with(settings, values)
+        changed = with_values(settings, values)
         needs = [*loaded, *(need for need in estimate(changed) if need not in loaded)]
-        changes = [f"{key} from {_value(settings, key)} to {value}" for key, value in values.items()]
+        changes = [f"{key} from {value_in(settings, key)} to {value}" for key, value in values.items()]
         return Plan(changed, needs, {need.pool: limit(need.pool) for need in needs}, changes)
 
     values: dict[str, Any] = {}
@@ -95,13 +96,13 @@ def fit(
         except InputError:  # this model's heads cannot be quantised
             continue
         if smaller.excess < plan.excess:
-            earlier += [(key, _value(plan.settings, key)) for key in step]
+            earlier += [(key, value_in(plan.settings, key)) for key in step]
             values, plan = values | step, smaller
     if plan.excess:
         raise (OverSetBudget if given else OverBudget)(_refusal(plan))
     # A later step may have freed enough to take earlier ones back.
     for key, value in reversed(earlier):
-        undone = {k: v for k, v in (values | {key: value}).items() if v != _value(settings, k)}
+        undone = {k: v for k, v in (values | {key: value}).items() if v != value_in(settings, k)}
         if key in values and ".cache_type_" not in key and not (larger := plan_with(undone)).excess:
             values, plan = undone, larger
     return plan
@@ -120,9 +121,9 @@ def _steps(settings: Settings) -> Iterator[dict[str, Any]]:
     for name, section in sections.items():
         parts = "k" if section.flash_attention == "off" else "kv"
         keys = [f"{name}.cache_type_{part}" for part in parts]
-        yield {key: "q8_0" for key in keys if _value(settings, key) in ("f32", "f16", "bf16")}
+        yield {key: "q8_0" for key in keys if value_in(settings, key) in ("f32", "f16", "bf16")}
     for name in [*sections, "duplex"]:
-        slots = _value(settings, f"{name}.slots")
+        slots = value_in(settings, f"{name}.slots")
         yield from (
             {f"{name}.slots": fewer} for fewer in _halves(min(slots, 4) if name in sections else slots, 1)
         )
@@ -138,19 +139,6 @@ def _halves(value: int, least: int) -> Iterator[int]:
     while value > least:
         value = max(least, value // 2)
         yield value
-
-
-def _value(settings: Settings, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(settings, section), name)
-
-
-def _with(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    for key, value in values.items():
-        section, name = key.split(".")
-        changed = getattr(settings, section).model_copy(update={name: value})
-        settings = settings.model_copy(update={section: changed})
-    return settings
 
 
 def _refusal(plan: Plan) -> str:

@@ -18,6 +18,7 @@ from backchat.assembly.budget import OverBudget, Plan, fit
 from backchat.assembly.estimate import Need, Stage, estimate, stages_of
 from backchat.assembly.files import Files
 from backchat.audio_io.audio import LISTENING_RATE, silence
+from backchat.config.loading import with_values
 from backchat.config.settings import Settings, TtsSettings
 from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama.chat import LlamaChat
@@ -170,8 +171,7 @@ class Loader:
 
     async def voice(self) -> Voice:
         """The default voice alone."""
-        alone = self._settings.tts.model_copy(update={"voices": ()})
-        self._settings = self._settings.model_copy(update={"tts": alone})
+        self._settings = with_values(self._settings, {"tts.voices": ()})
         settings = (await self._budgeted_for("tts")).tts
         if settings.engine == "moss":
             return next(iter((await self._moss(settings)).values()))

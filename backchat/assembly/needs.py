@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from backchat.config.loading import with_values
 from backchat.config.settings import Settings
 from backchat.engines import piper, placement, smart_turn
 from backchat.engines.llama import files as llama_files
@@ -18,8 +19,7 @@ from backchat.errors import BackchatError
 
 
 def with_voices(settings: Settings, voices: Sequence[str]) -> Settings:
-    tts = settings.tts.model_copy(update={"voices": tuple(dict.fromkeys([*settings.tts.voices, *voices]))})
-    return settings.model_copy(update={"tts": tts})
+    return with_values(settings, {"tts.voices": tuple(dict.fromkeys([*settings.tts.voices, *voices]))})
 
 
 def fetchers(settings: Settings, store: ModelStore) -> dict[str, Callable[[], Path | None]]:

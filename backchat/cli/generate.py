@@ -14,14 +14,14 @@ from backchat.api.llm import Writing
 from backchat.api.request import Options, Request
 from backchat.assembly.loader import open_loader
 from backchat.cli.display import notify, printable
+from backchat.config.loading import with_values
 from backchat.config.settings import Settings
 from backchat.errors import InputError
 
 
 async def generate(settings: Settings, prompt: str, options: Options, *, as_json: bool) -> None:
     request = Request.checked({"prompt": _standard_input() if prompt == "-" else prompt, **options})
-    one_prompt = settings.llm.model_copy(update={"slots": 1, "cache_mb": 0})
-    settings = settings.model_copy(update={"llm": one_prompt})
+    settings = with_values(settings, {"llm.slots": 1, "llm.cache_mb": 0})  # for one prompt
     async with open_loader(settings, notify) as loader:
         writing = Writing(await loader.text_model(), settings, request)
         if as_json:

@@ -26,6 +26,7 @@ FIELDS: dict[str, FieldInfo] = {
 }
 _PATHS = {"llm.config", "runtime.model_dir", "server.characters", "server.certificate", "server.private_key"}
 SECRETS = {"llm.api_key", "server.store", "server.token"}
+BATCHING_SLOTS = 8
 _PREFIX = "BACKCHAT_"
 _VARIABLES = {_PREFIX + key.replace(".", "_").upper(): key for key in FIELDS}
 
@@ -64,6 +65,25 @@ def given_in(settings: Settings) -> dict[str, Any]:
         for name, section in sections.items()
         for field in section.model_fields_set
     }
+
+
+def value_in(settings: Settings, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(settings, section), name)
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """A copy with other values, by dotted key. They are not checked."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        changed = getattr(settings, section).model_copy(update={name: value})
+        settings = settings.model_copy(update={section: changed})
+    return settings
+
+
+def for_batching(settings: Settings) -> Settings:
+    """With slots for many replies at once, unless the user has said how many."""
+    return with_values(settings, {"llm.slots": given_in(settings).get("llm.slots", BATCHING_SLOTS)})
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 
 from backchat.agent.core import REVISION
-from backchat.config.loading import FIELDS, SECRETS, given_in
+from backchat.config.loading import FIELDS, SECRETS, given_in, value_in, with_values
 from backchat.config.settings import Sampling, Settings
 from backchat.errors import InputError
 
@@ -30,18 +30,11 @@ HARMLESS = (
     | {"duplex.seed", "duplex.max_steps", "audio.buffer"}
 )
 """Those that name no file, address or model."""
-CHOOSING_MODELS = {f"{section}.model" for section in ("asr", "turn", "llm", "tts", "duplex")} | {
-    *(
-        "llm.url",
-        "llm.config",
-        "llm.precision",
-        "tts.engine",
-        "tts.voice",
-        "tts.voices",
-        "tts.codec",
-        "duplex.mode",
-    )
-}
+CHOOSING_MODELS = (
+    {f"{section}.model" for section in ("asr", "turn", "llm", "tts", "duplex")}
+    | {"llm.url", "llm.config", "llm.precision", "duplex.mode"}
+    | {"tts.engine", "tts.voice", "tts.voices", "tts.codec"}
+)
 
 
 def microphone_file(number: int) -> str:
@@ -107,10 +100,5 @@ class Manifest(BaseModel):
 
 def seeded(settings: Settings) -> Settings:
     """With a seed drawn wherever none is set, so that a rerun can make the same choices."""
-    sections = {name: getattr(settings, name) for name in ("llm", "tts", "duplex")}
-    drawn = {
-        name: section.model_copy(update={"seed": secrets.randbits(31)})
-        for name, section in sections.items()
-        if section.seed is None
-    }
-    return settings.model_copy(update=drawn)
+    unset = [key for key in ("llm.seed", "tts.seed", "duplex.seed") if value_in(settings, key) is None]
+    return with_values(settings, {key: secrets.randbits(31) for key in unset})

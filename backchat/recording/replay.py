@@ -9,6 +9,7 @@ from backchat.agent.core import REVISION, Core
 from backchat.agent.inbox import Observation
 from backchat.agent.ledger import Decision
 from backchat.agent.signals import Signal
+from backchat.config.loading import value_in
 from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.events import Event
@@ -62,7 +63,7 @@ class Replay:
     def _checked(self) -> Iterator[Event]:
         recording = self._recording
         logged = self._logged()
-        changed = any(_value(self._as_asked, key) != _value(self._as_recorded, key) for key in DECIDING)
+        changed = any(value_in(self._as_asked, key) != value_in(self._as_recorded, key) for key in DECIDING)
         other = Core(self._as_asked, recording.manifest.has_turn_model) if changed else None
         for t, seen, decisions in fold(recording, self._as_recorded):
             self.t = t
@@ -102,11 +103,6 @@ class Replay:
             if isinstance(event, Event):
                 self.t = event.t
                 yield event
-
-
-def _value(settings: Settings, key: str) -> object:
-    section, name = key.split(".")
-    return getattr(getattr(settings, section), name)
 
 
 def _only(decisions: list[Decision], others: list[Decision]) -> list[Decision]:

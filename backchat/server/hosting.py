@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from backchat.assembly.loader import open_loader
+from backchat.config.loading import for_batching
 from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.recording.folder import make_folder
@@ -15,8 +16,6 @@ from backchat.recording.recorder import Recorder
 from backchat.server.app import Server
 from backchat.server.npc.sheets import TAVERN, CharacterFile
 from backchat.server.session import Services
-
-SLOTS = 8
 
 
 @asynccontextmanager
@@ -29,8 +28,7 @@ async def hosting(
     if record:
         make_folder(record, empty=False)
         settings = seeded(settings)
-    if "slots" not in settings.llm.model_fields_set:
-        settings = settings.model_copy(update={"llm": settings.llm.model_copy(update={"slots": SLOTS})})
+    settings = for_batching(settings)
     async with AsyncExitStack() as scope:
         store = None
         if settings.server.store:
