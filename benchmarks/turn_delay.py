@@ -112,6 +112,7 @@ def costs(overrides, clips, folder):
         *(f"--set={k}={v}" for k, v in overrides.items()),
     ]
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
     began = time.perf_counter()
     program = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while not (folder / "out.wav").exists() and program.poll() is None:  # opened when it starts to listen
