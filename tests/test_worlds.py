@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 from hypothesis import given
@@ -182,6 +183,12 @@ async def test_servers_may_start_together_and_a_newer_store_is_refused(address):
     execute(address, "INSERT INTO backchat_schema VALUES (2)")
     with pytest.raises(InputError, match="has version 2"):
         await AsyncExitStack().enter_async_context(open_store(address))
+
+
+async def test_a_crowd_of_writers_leaves_no_file_open(file):
+    async with open_store(file) as store:
+        assert all(await asyncio.gather(*(store.write("w", str(n), "{}", after=0) for n in range(8))))
+        assert file not in [each.path for each in psutil.Process().open_files()]
 
 
 async def test_a_store_that_cannot_be_opened_is_named_without_its_password(tmp_path, postgresql):

@@ -10,7 +10,7 @@ from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Sa
 FRAME = LISTENING_RATE // 100
 MOST_WAITING_FRAMES = 10
 LONGEST_ECHO_FRAMES = 200
-LEVEL_FRAMES = 100
+LEVEL_FRAMES, FEWEST_LEVELS = 100, 50
 SOUNDING = 0.01
 FAINTEST_ECHO = 0.0001
 # Until it has heard this much played sound, the canceller lets whole syllables of the echo through.
@@ -67,13 +67,13 @@ class EchoFilter:
 
     def _may_have_echo(self) -> bool:
         """False with headphones, where the canceller would only swallow the first word of an interruption."""
-        if self._sounding_frames < LEVEL_FRAMES // 2:
+        if self._sounding_frames < FEWEST_LEVELS:
             return True
         room = _quantile(self._levels_in_silence, 0.2)
         return _quantile(self._levels_in_sound, 0.75) > max(FAINTEST_ECHO, 1.25 * room)
 
     def _may_be_a_leak(self, cleaned: Samples) -> bool:
-        is_learning = LEVEL_FRAMES // 2 <= self._sounding_frames < LEARNING_FRAMES
+        is_learning = FEWEST_LEVELS <= self._sounding_frames < LEARNING_FRAMES
         if not is_learning or self._silent_frames > FADING_FRAMES:
             return False
         if rms(cleaned) > OVER_THE_ECHO * _quantile(self._levels_in_sound, 0.9):

@@ -81,6 +81,15 @@ def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def in_sections(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """From dotted keys to the tables that `Settings` is made of."""
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
+
+
 def for_batching(settings: Settings) -> Settings:
     """With slots for many replies at once, unless the user has said how many."""
     return with_values(settings, {"llm.slots": given_in(settings).get("llm.slots", BATCHING_SLOTS)})
@@ -145,15 +154,13 @@ def _from_environment() -> dict[str, _Given]:
 
 
 def _validate(given: dict[str, _Given]) -> Settings:
-    sections: dict[str, dict[str, Any]] = {}
+    values = {}
     for key, item in given.items():
         if key not in FIELDS:
             raise InputError(f"unknown setting {key}{item.source}.{suggest(key, FIELDS)}")
-        section, name = key.split(".")
-        unset = item.value == "" and FIELDS[key].default is None
-        sections.setdefault(section, {})[name] = None if unset else item.value
+        values[key] = None if item.value == "" and FIELDS[key].default is None else item.value
     try:
-        return Settings.model_validate(sections)
+        return Settings.model_validate(in_sections(values))
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0], given)) from None
 

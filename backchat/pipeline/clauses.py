@@ -75,19 +75,18 @@ class ClauseSplitter:
         text = self._text
         if (end := _SENTENCE_END.search(text)) and not _NOT_AN_END.search(text):
             return end.end()
-        if self._first_clause_words and not self._given and (cut := self._first_cut()):
-            return cut
-        if len(text) <= self._limit():
+        limit = LONGEST_CLAUSE
+        if self._first_clause_words:
+            if self._given:
+                limit = min(max(SHORTEST_LIMIT, GROWTH * self._given), limit)
+            elif cut := self._first_cut():
+                return cut
+        if len(text) <= limit:
             return None
         if pause := _PAUSE.search(text, pos=len(text) // 4):
             return pause.end()
         last_resort = len(text) - 1 if len(text) > LONGEST_CLAUSE else None
         return self._between_words(len(text.split()) // 2, leaving=2) or last_resort
-
-    def _limit(self) -> int:
-        if not (self._first_clause_words and self._given):
-            return LONGEST_CLAUSE
-        return min(max(SHORTEST_LIMIT, GROWTH * self._given), LONGEST_CLAUSE)
 
     def _first_cut(self) -> int | None:
         if pause := _PAUSE.search(self._text):

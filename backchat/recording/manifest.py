@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 
 from backchat.agent.core import REVISION
-from backchat.config.loading import FIELDS, SECRETS, given_in, value_in, with_values
+from backchat.config.loading import FIELDS, SECRETS, given_in, in_sections, value_in, with_values
 from backchat.config.settings import Sampling, Settings
 from backchat.errors import InputError
 
@@ -86,12 +86,8 @@ class Manifest(BaseModel):
         """The recorded values of `keys`, under whatever the user has set in `own`."""
         # A default stays unset, since a server or a checkpoint then has its own say.
         recorded = {key: value for key, value in self.recorded(keys).items() if value != FIELDS[key].default}
-        sections: dict[str, dict[str, Any]] = {}
-        for key, value in (recorded | (given_in(own) if own else {})).items():
-            section, name = key.split(".")
-            sections.setdefault(section, {})[name] = value
         try:
-            return Settings.model_validate(sections)
+            return Settings.model_validate(in_sections(recorded | (given_in(own) if own else {})))
         except ValidationError as error:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"]))

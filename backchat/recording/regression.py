@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
+
 from backchat.agent import inbox
 from backchat.agent.witness import Witness
 from backchat.assembly.loader import open_loader
-from backchat.config.loading import given_in
+from backchat.config.loading import given_in, value_in
 from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.events import Event
@@ -24,11 +26,10 @@ from backchat.recording.rerun import rerun
 def rerun_settings(recording: Recording, own: Settings, trust: bool, notify: Notify) -> Settings:
     manifest = recording.manifest
     settings = manifest.settings_with(HARMLESS | CHOOSING_MODELS if trust else HARMLESS, own)
-    used = settings.model_dump(mode="json")
     passed_over = [
         f"{key}={str(value)[:100]!r}"
         for key, value in manifest.recorded(CHOOSING_MODELS - given_in(own).keys()).items()
-        if used[key.split(".")[0]][key.split(".")[1]] != value
+        if to_jsonable_python(value_in(settings, key)) != value
     ]
     if passed_over:
         notify(

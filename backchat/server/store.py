@@ -92,7 +92,10 @@ class Store:
 async def open_store(address: str) -> AsyncIterator[Store]:
     """`address` is a SQLite file, or a URL."""
     try:
-        engine = sql.create_engine(_url(address), pool_pre_ping=True)
+        url = _url(address)
+        # A file opens in no time, so none of its connections need stay open between turns.
+        pool = sql.NullPool if url.get_backend_name() == "sqlite" else sql.QueuePool
+        engine = sql.create_engine(url, poolclass=pool, pool_pre_ping=True)
     except ModuleNotFoundError:
         raise InputError(
             "PostgreSQL needs the extra `postgres`: in backchat's folder, run pip install '.[postgres]'"

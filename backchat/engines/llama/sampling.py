@@ -28,6 +28,11 @@ _SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
+def penalise(scores: NDArray[np.floating], repeated: list[int], penalty: float) -> None:
+    """Make the scores at those indices less likely, whatever their sign."""
+    scores[repeated] *= np.where(scores[repeated] > 0, 1 / penalty, penalty)
+
+
 def draw(scores: NDArray[np.floating], settings: Sampling, random: np.random.Generator) -> int:
     """The index of one of a few thousand scores: by temperature, then top-k, then top-p."""
     if settings.temperature == 0:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from backchat.config.settings import Sampling
 from backchat.engines.llama.native import Context
-from backchat.engines.llama.sampling import PENALTY_WINDOW, draw
+from backchat.engines.llama.sampling import PENALTY_WINDOW, draw, penalise
 from backchat.engines.moss.rows import BOOKS, DELAY_SLOT, GENERATE_SLOT, NO_CODES, Codes, pack
 from backchat.engines.moss.tables import Tables
 
@@ -52,5 +52,5 @@ class RowSampler:
     def _penalised(self, scores: NDArray[np.float32], book: int) -> NDArray[np.float32]:
         if (penalty := self._audio.repetition_penalty) != 1:
             repeated = [codes[book] for codes in self._recent if codes[book] < len(scores)]
-            scores[repeated] *= np.where(scores[repeated] > 0, 1 / penalty, penalty)
+            penalise(scores, repeated, penalty)
         return scores

@@ -12,6 +12,7 @@ from backchat.audio_io.audio import Audio
 from backchat.engines.moss.backbone import MossBackbone
 from backchat.engines.moss.codec import Decoder
 from backchat.engines.moss.rows import FRAME_SECONDS, RATE, Codes
+from backchat.engines.pace import Pace
 from backchat.errors import Notify
 from backchat.pipeline.gate import Deadline
 from backchat.pipeline.graph import Flow
@@ -20,26 +21,23 @@ from backchat.pipeline.trace import trace
 from backchat.pipeline.watchdog import note_progress
 
 LONGEST_PIECE = 50
-FEWEST_TIMED_FRAMES = 3
 
 
 class Moss:
     """Shared by all of its voices."""
 
     def __init__(self, backbone: MossBackbone, decoder: Decoder, notify: Notify) -> None:
-        self.speed = float("inf")
-        """Seconds of speech made per second, as last measured."""
+        self.pace = Pace("MOSS", "tts.device and tts.codec_device", FRAME_SECONDS, notify)
         self.backbone = backbone
         self.decoder = decoder
         self._notify = notify
-        self._warned = False
 
     async def warm_up(self, reference: Codes | None) -> None:
         """Also measures the speed, so that even the first reply is gathered if it has to be."""
         [text, *_] = self.backbone.parts("Hello there.", reference)
         async with aclosing(self._line(text, "", reference, Deadline.now(), Deadline.now())) as pieces:
             async for _ in pieces:
-                if self.speed < float("inf"):
+                if self.pace.is_measured:
                     break
 
     async def speech(
@@ -58,8 +56,7 @@ class Moss:
         self, text: str, label: str, reference: Codes | None, runs_dry: Deadline, deadline: Deadline
     ) -> AsyncGenerator[Speech, None]:
         clock, sampler = asyncio.get_running_loop().time, self.backbone.sampler(text)
-        # A slow machine gathers the whole line, and so pauses between clauses and not inside words.
-        gathering = self.speed < 1
+        gathering = not self.pace.keeps_up
         frames: list[Codes] = []
         known, spent, since = 0, 0.0, 0.0
 
@@ -78,8 +75,7 @@ class Moss:
                 ready = await piece() if not gathering and len(frames) - known >= wanted else None
                 # Neither the lead-in of 32 steps counts, nor the wait for the loudspeaker.
                 spent += clock() - since if len(frames) > 1 else 0
-                if len(frames) > FEWEST_TIMED_FRAMES:
-                    self._note_speed((len(frames) - 1) * FRAME_SECONDS / max(spent, 1e-6))
+                self.pace.note(len(frames) - 1, spent)
                 if ready:
                     known = len(frames)
                     yield ready
@@ -90,15 +86,6 @@ class Moss:
             self._notify(
                 f"MOSS did not stop after {text[:40]!r}, and was cut off at "
                 f"{len(frames) * FRAME_SECONDS:.1f} s."
-            )
-
-    def _note_speed(self, speed: float) -> None:
-        self.speed = speed
-        if speed < 1 and not self._warned:
-            self._warned = True
-            self._notify(
-                f"MOSS runs at {speed:.2f} times real time here, so speech will pause between clauses. "
-                "Use a GPU (tts.device and tts.codec_device), or tts.engine=piper."
             )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from backchat.config.settings import Sampling
 from backchat.engines.llama.native import Context
-from backchat.engines.llama.sampling import draw
+from backchat.engines.llama.sampling import PENALTY_WINDOW, draw, penalise
 
 BOS = 128_000
 END_OF_TEXT = 128_009
@@ -21,7 +21,6 @@ AFTER_AUDIO = FIRST_AUDIO + SLOTS * CODES
 RATE = 24_000
 FRAME_SAMPLES = 2048
 FRAME_SECONDS = FRAME_SAMPLES / RATE
-PENALTY_WINDOW = 64
 
 Frame = tuple[int, ...]
 """Seven codes from 0 to 4095, in the order in which Orpheus writes them."""
@@ -50,8 +49,7 @@ class SlotSampler:
         ending = logits[END_OF_SPEECH - self._first_row] if self._slot == 0 else -np.inf
         scores = np.append(logits[first - self._first_row :][:CODES], ending)
         repeated = [token - first for token in self._recent if first <= token < first + CODES]
-        penalty = self._settings.repetition_penalty
-        scores[repeated] *= np.where(scores[repeated] > 0, 1 / penalty, penalty)
+        penalise(scores, repeated, self._settings.repetition_penalty)
         if (code := draw(scores, self._settings, self._random)) == CODES:
             return None
         self._slot = (self._slot + 1) % SLOTS

@@ -12,6 +12,7 @@ from backchat.audio_io.audio import Audio, Samples, rms, silence
 from backchat.engines.orpheus.backbone import Backbone, most_frames
 from backchat.engines.orpheus.snac import CONTEXT_FRAMES, Snac, Window
 from backchat.engines.orpheus.tokens import FRAME_SAMPLES, FRAME_SECONDS, RATE, Frame
+from backchat.engines.pace import Pace
 from backchat.errors import Notify
 from backchat.pipeline.channel import Bound
 from backchat.pipeline.gate import Deadline
@@ -29,7 +30,6 @@ MOST_TRIMMED_FRAMES = 12
 LEAD_IN = RATE // 50
 # A slow machine gathers a whole clause, or this much of one, before any of it plays.
 MOST_GATHERED_SECONDS = 12
-FEWEST_TIMED_FRAMES = 3
 
 Step = str | Frame | None
 """What passes between the stages: a line's opening, with its clause if it begins one; its frames; None."""
@@ -37,12 +37,9 @@ Step = str | Frame | None
 
 class OrpheusVoice:
     def __init__(self, backbone: Backbone, codec: Snac, notify: Notify) -> None:
-        self.speed = float("inf")
-        """Seconds of speech written per second, as last measured."""
+        self.pace = Pace("Orpheus", "tts.device", FRAME_SECONDS, notify)
         self._backbone = backbone
         self._codec = codec
-        self._notify = notify
-        self._warned = False
 
     def __str__(self) -> str:
         return f"{self._backbone.model}, SNAC on {self._codec.device}"
@@ -94,19 +91,9 @@ class OrpheusVoice:
             async for frame in frames:
                 if asked is not None:
                     timed, waited = timed + 1, waited + clock() - asked
-                if timed >= FEWEST_TIMED_FRAMES:
-                    self._note_speed(timed * FRAME_SECONDS / max(waited, 1e-6))
+                self.pace.note(timed, waited)
                 yield frame
                 asked = clock()
-
-    def _note_speed(self, speed: float) -> None:
-        self.speed = speed
-        if speed < 1 and not self._warned:
-            self._warned = True
-            self._notify(
-                f"Orpheus runs at {speed:.2f} times real time here, so speech will pause between clauses. "
-                "Use a GPU (tts.device), or tts.engine=piper."
-            )
 
     async def _decode(
         self, deadline: Deadline, runaways: set[str], steps: AsyncIterator[Step]
@@ -117,7 +104,7 @@ class OrpheusVoice:
             clause = text or clause
             async for samples in _without_leading_silence(self._line_audio(steps, runs_dry, deadline)):
                 gathered = np.concatenate([gathered, samples])
-                if self.speed >= 1 or len(gathered) >= MOST_GATHERED_SECONDS * RATE:
+                if self.pace.keeps_up or len(gathered) >= MOST_GATHERED_SECONDS * RATE:
                     runs_dry.extend(len(gathered) / RATE)
                     yield Speech(Audio(gathered, RATE), text, cut_short=clause in runaways)
                     text, gathered = "", silence(0)
@@ -141,7 +128,7 @@ class OrpheusVoice:
 
     def _window(self, runs_dry: Deadline) -> int:
         """A long window wastes less on context, but must be written before the audio in hand runs out."""
-        if self.speed < 1:
+        if not self.pace.keeps_up:
             return WINDOWS[-1]
         in_hand = (runs_dry.at - asyncio.get_running_loop().time()) / FRAME_SECONDS
         return max((size for size in WINDOWS if size <= in_hand), default=1)

@@ -1,0 +1,38 @@
+"""Whether a voice that writes its audio frame by frame keeps up with the loudspeaker."""
+
+import math
+
+from backchat.errors import Notify
+
+FEWEST_TIMED_FRAMES = 3
+
+
+class Pace:
+    def __init__(self, voice: str, gpu_settings: str, frame_seconds: float, notify: Notify) -> None:
+        self.speed = math.inf
+        """Seconds of speech made per second, as last measured."""
+        self._voice = voice
+        self._gpu_settings = gpu_settings
+        self._frame_seconds = frame_seconds
+        self._notify = notify
+        self._warned = False
+
+    @property
+    def is_measured(self) -> bool:
+        return math.isfinite(self.speed)
+
+    @property
+    def keeps_up(self) -> bool:
+        """If not, a line is gathered before it plays, so that the pauses fall between clauses."""
+        return self.speed >= 1
+
+    def note(self, frames: int, seconds: float) -> None:
+        if frames < FEWEST_TIMED_FRAMES:
+            return
+        self.speed = frames * self._frame_seconds / max(seconds, 1e-6)
+        if not self.keeps_up and not self._warned:
+            self._warned = True
+            self._notify(
+                f"{self._voice} runs at {self.speed:.2f} times real time here, so speech will pause between "
+                f"clauses. Use a GPU ({self._gpu_settings}), or tts.engine=piper."
+            )
