@@ -13,6 +13,8 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from piper import PiperConfig, PiperVoice
 from tokenizers import Tokenizer
 
+from benchmarks.contenders import published_voice
+
 RATE = 16_000
 
 
@@ -38,7 +40,7 @@ class Bare:
         )
         self._format = Jinja2ChatFormatter(self._llm.metadata["tokenizer.chat_template"], "", "")
         config = PiperConfig.from_dict(json.loads((paths["tts"] / "voice.json").read_text()))
-        self._voice = PiperVoice(_session(paths["tts"] / "voice.onnx", threads), config)
+        self._voice = PiperVoice(_session(published_voice(), threads), config)
 
     def turn(self, clip, history):
         """Seconds spent in each library. Spectrograms and the history's prefill are left off the clock."""

@@ -27,6 +27,14 @@ HOST = "127.0.0.1"
 START_SECONDS = 180
 
 
+def published_voice() -> Path:
+    """backchat runs a converted copy."""
+    store, names = ModelStore(None, print), (f"{VOICE}.onnx.json", f"{VOICE}.onnx")
+    piper.fetch(store, TtsSettings(voice=VOICE))
+    published = Layout(VOICE, lambda listing: sorted(f for f in listing if f.endswith(names)))
+    return store.files("tts.model", piper.DEFAULT_REPO, published)[0]
+
+
 @dataclass(frozen=True)
 class Models:
     """Pipecat brings the same Smart Turn file with it."""
@@ -34,18 +42,15 @@ class Models:
     whisper: Path
     llm: Path
     voice: Path
-    """As published: backchat's own copy also reports each phoneme's length."""
     smart_turn: Path
 
     @classmethod
     def fetch(cls) -> "Models":
-        store, names = ModelStore(None, print), (f"{VOICE}.onnx.json", f"{VOICE}.onnx")
-        piper.fetch(store, TtsSettings(voice=VOICE))
-        published = Layout(VOICE, lambda listing: sorted(f for f in listing if f.endswith(names)))
+        store = ModelStore(None, print)
         return cls(
             whisper_files.fetch(store, AsrSettings(model=WHISPER)),
             llama_files.fetch(store, LlmSettings(model=llama_files.FALLBACK_REPO, precision="q8_0")),
-            store.files("tts.model", piper.DEFAULT_REPO, published)[0],
+            published_voice(),
             public_files.smart_turn(),
         )
 

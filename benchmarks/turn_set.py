@@ -21,6 +21,7 @@ from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio, Samples, rms, silence
 from backchat.config.settings import TtsSettings
 from backchat.engines import piper
+from backchat.engines.piper.clause import SOUND_LEAD
 from backchat.engines.store import ModelStore
 from backchat.pipeline.gate import Gate
 
@@ -111,7 +112,7 @@ def _say(model: piper.Piper, voice: str, line: str, random: np.random.Generator)
     samples = _levelled(Audio(speech.audio.samples, rate).resampled(RATE).samples)
     if not after:
         return Take(text, voice, _trimmed(samples))
-    boundary = (speech.words[len(before.split()) - 1].end - piper.SOUND_LEAD) * speech.audio.rate / rate
+    boundary = (speech.words[len(before.split()) - 1].end - SOUND_LEAD) * speech.audio.rate / rate
     cut = _quietest_near(samples, round(boundary * RATE))
     head, tail = _trimmed(samples[:cut]), _trimmed(samples[cut:])
     pause = silence(round(random.uniform(*PAUSE_SECONDS) * RATE))

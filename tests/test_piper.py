@@ -1,5 +1,7 @@
 import asyncio
+import copy
 import json
+import math
 import shutil
 import threading
 from contextlib import closing
@@ -15,12 +17,16 @@ from backchat.assembly.loader import open_loader
 from backchat.assembly.needs import fetchers
 from backchat.config.settings import TtsSettings
 from backchat.engines import piper
+from backchat.engines.piper.clause import AUDIBLE, GAIN, HIGHEST, PAUSE_AFTER_CUT
+from backchat.engines.store import ModelStore
 from backchat.pipeline.gate import Deadline, Gate, GivenUp, Rank
 from backchat.pipeline.lexicon import FIRST_MARK, NO_LEXICON, Lexicon
 from backchat.pipeline.line import render_line, speaking
 from backchat.pipeline.visemes import VISEMES, guess_visemes, visemes_of
 from backchat.pipeline.voices import Voices
 from backchat.pipeline.word_errors import words_of
+from backchat.server.microphone import Format
+from backchat.server.output import Track
 
 NAMES = {"Yrsolde": "/ɪrˈzoʊldə/", "Tuk": "/tʊk/", "Qx": "/kæts/", "Zq": "/bəˈnænəz/", "Xq Zzt": "gardener"}
 
@@ -43,12 +49,12 @@ def test_a_cut_at_a_words_end_holds_the_words_up_to_it(voice, whisper):
 
 def test_speech_begins_at_once_and_stays_in_range(voice):
     samples = voice.synthesise("Paris is the capital.").audio.samples
-    assert abs(samples[:500]).max() > piper.AUDIBLE
+    assert abs(samples[:500]).max() > AUDIBLE
     assert 0.3 < abs(samples).max() < 1
 
 
 def test_tags_and_phoneme_brackets_are_not_acted_on(voice):
-    assert voice._phonemes("Oh <laugh> [[dear]]") == voice._phonemes("Oh dear")
+    assert voice._phonemiser.phonemes("Oh <laugh> [[dear]]") == voice._phonemiser.phonemes("Oh dear")
     assert voice.synthesise("<sigh>").audio.seconds == 0
 
 
@@ -75,7 +81,7 @@ def test_a_voice_of_ones_own_needs_its_config(store, tmp_path):
 
 def phonemes(voice, text):
     respelling = Lexicon(NAMES.items()).respell(text, ipa=True)
-    return "".join(voice._phonemes(respelling.said, respelling.sounds))
+    return "".join(voice._phonemiser.phonemes(respelling.said, respelling.sounds))
 
 
 @pytest.mark.parametrize(
@@ -135,27 +141,104 @@ def test_every_letter_that_a_voice_knows_has_a_shape(voice):
     assert [p for p in letters if len(visemes_of([p], [0, 1])) != 2] == []
 
 
-async def test_a_background_clause_is_broken_off_and_then_spoken_whole(voice, monkeypatch):
-    began, calls, infer = threading.Event(), [], voice._infer
+async def said(voice, texts, deadline):
+    async def clauses():
+        for text in texts:
+            yield text
 
-    def watched(phonemes, speed, speaker, run):
+    return [piece async for piece in voice.say(clauses(), deadline, 1, None, NO_LEXICON)]
+
+
+def pieces_of(clause, seconds):
+    clause, pieces = copy.copy(clause), []
+    while not clause.is_whole:
+        pieces.append(clause.next_piece(seconds))
+    return pieces
+
+
+@pytest.mark.parametrize("text", ["Making friends is", "Well, the bridge is closed for the winter."])
+def test_a_clause_in_pieces_sounds_and_is_timed_as_it_is_whole(voice, text):
+    clause = voice._clause(text, 1, None, NO_LEXICON)
+    clause._gain = GAIN / 4  # so that no peak lowers it
+    [whole], (first, *later) = pieces_of(clause, math.inf), pieces_of(clause, 0.3)
+    joined = np.concatenate([piece.audio.samples for piece in (first, *later)])
+    assert later and first.audio.seconds <= 0.3 and first.text == text
+    assert not any(piece.text or piece.words or piece.visemes for piece in later)
+    assert joined[: len(whole.audio.samples)] == pytest.approx(whole.audio.samples, abs=1e-4)
+    assert len(joined) / whole.audio.rate == pytest.approx(whole.audio.seconds, abs=0.05)
+    assert first.words[:-1] == whole.words[:-1]
+    assert first.words[-1].end == pytest.approx(whole.words[-1].end, abs=0.15)
+    assert first.visemes[-1].at < first.words[-1].end <= len(joined) / whole.audio.rate
+
+
+def test_a_loud_piece_lowers_the_gain_for_the_rest_of_its_clause(voice):
+    clause = voice._clause("Well, the bridge is closed for the winter.", 1, None, NO_LEXICON)
+    clause._gain = 4 * GAIN
+    peaks = np.abs(np.concatenate([piece.audio.samples for piece in pieces_of(clause, 0.3)]))
+    assert peaks.max() == pytest.approx(HIGHEST) and (peaks > 0.999 * HIGHEST).sum() < 20
+
+
+def test_no_mouth_shapes_are_guessed_for_the_later_pieces_of_a_clause_that_has_them(voice):
+    pieces = pieces_of(voice._clause("Five sheep, and two sacks of beans.", 1, None, NO_LEXICON), 0.3)
+    track = Track(1, Format())
+    for piece in pieces:
+        track.add(piece)
+    assert len(pieces) > 2 and [cue for cues, _ in track.lips for cue in cues] == list(pieces[0].visemes)
+
+
+@pytest.mark.parametrize(("speed", "at", "in_pieces"), [(99, 0, True), (2, 0, False), (99, math.inf, False)])
+async def test_pieces_are_for_a_listener_and_a_vocoder_that_keeps_up(
+    voice, monkeypatch, speed, at, in_pieces
+):
+    monkeypatch.setattr(voice._network, "vocoder_speed", speed)
+    texts = ["The bridge is closed", "for the whole of the winter."]
+    pieces = await said(voice, texts, Deadline(at))
+    assert [piece.text for piece in pieces if piece.text] == texts
+    assert (len(pieces) > 2, pieces[0].audio.seconds <= 0.3) == (in_pieces, in_pieces)
+
+
+async def test_a_background_clause_is_broken_off_and_then_spoken_whole(voice, monkeypatch):
+    began, calls, sketch = threading.Event(), [], voice._network.sketch
+
+    def watched(ids, speed, speaker, run):
         began.set()
         while not calls and not run.terminate:
             threading.Event().wait(0.001)
         calls.append("whole")
         try:
-            return infer(phonemes, speed, speaker, run)
+            return sketch(ids, speed, speaker, run)
         except GivenUp:
             calls[-1] = "stopped"
             raise
 
-    monkeypatch.setattr(voice, "_infer", watched)
-    chatter = asyncio.create_task(
-        voice.say("It may rain.", Deadline(0, Rank.BACKGROUND), 1, None, NO_LEXICON)
-    )
+    monkeypatch.setattr(voice._network, "sketch", watched)
+    chatter = asyncio.create_task(said(voice, ["It may rain."], Deadline(0, Rank.BACKGROUND)))
     await asyncio.to_thread(began.wait)
-    await voice.say("Yes?", Deadline.now(), 1, None, NO_LEXICON)
-    assert len((await chatter).words) == 3 and calls == ["stopped", "whole", "whole"]
+    await voice._worker.run(int, Deadline.now())
+    assert len((await chatter)[0].words) == 3 and calls == ["stopped", "whole"]
+
+
+def test_a_vocoder_that_is_split_off_is_still_told_the_speaker(choir):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 15]>
+        duet (int64[1, N] input, int64[1] input_lengths, float[3] scales, int64[1] sid)
+            => (float[1, 1, M] output, float[1, N] lengths)
+        <float[3] levels = {0.1, 0.2, 0.3}, int64[1] one = {1}> {
+            ids = Cast<to = 1>(input)
+            lengths = Sign(ids)
+            frames = Unsqueeze(lengths, one)
+            wave = ConvTranspose<strides = [256]>(frames, weights)
+            level = Gather(levels, sid)
+            output = Mul(wave, level)
+        }""")
+    weights = onnx.numpy_helper.from_array(np.ones((1, 1, 256), np.float32), "dec.conv_pre.weight")
+    model.graph.initializer.append(weights)
+    model.graph.node[3].input[1] = weights.name
+    onnx.save(model, choir)
+    folder = piper.fetch(ModelStore(choir.parent, print), TtsSettings(voice=str(choir)))
+    with closing(piper.Piper(folder, 1.0, 2, Gate())) as duet:
+        peaks = [duet.synthesise("Ah.", speaker=number).audio.samples.max() for number in (0, 2)]
+    assert (folder / "vocoder.onnx").exists() and peaks == pytest.approx([0.2, 0.6])
 
 
 @pytest.fixture
@@ -195,7 +278,7 @@ async def test_speakers_share_a_model_and_an_optional_voice_may_be_missing(choir
         choir, [f"{choir}:bass", f"{choir}:1", str(choir)], ["gone.onnx"], notices.append
     )
     assert {name: round(float(a.samples[0]), 2) for name, a in audio.items()} == {"choir": 0.2, "choir:bass": 0.6, "choir:1": 0.4}  # fmt: skip
-    assert audio["choir"].seconds == pytest.approx(1 + piper.PAUSE_AFTER_CUT, abs=0.001)
+    assert audio["choir"].seconds == pytest.approx(1 + PAUSE_AFTER_CUT, abs=0.001)
     assert models == 1 and len(notices) == 1 and "gone.onnx is left out" in notices[0]
 
 

@@ -1,6 +1,7 @@
 """Speaks a fixed line, outside any conversation."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -19,11 +20,13 @@ from backchat.pipeline.speech import Speech
 
 @asynccontextmanager
 async def speaking(voice: Voice, text: str, first_clause_words: int = 0) -> AsyncIterator[Flow[Speech]]:
+    """With no deadline, so that a seed gives the same audio however quick the machine is."""
+
     async def whole() -> AsyncIterator[str]:
         yield text
 
     async with open_graph() as graph:
-        yield voice.speak(clauses_of(graph.source(whole()), first_clause_words), Deadline.now())
+        yield voice.speak(clauses_of(graph.source(whole()), first_clause_words), Deadline(math.inf))
 
 
 async def render_line(voice: Voice, text: str, rate: int) -> Audio:

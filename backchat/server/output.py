@@ -68,6 +68,8 @@ class Track:
         self.lips: deque[tuple[list[Viseme], list[Word]]] = deque()
         self.ended = False
         self.underruns = 0
+        self._has_visemes = False
+        """Whether the clause that is being added brought them, on its first piece."""
 
     @property
     def bytes_ahead(self) -> float:
@@ -88,9 +90,12 @@ class Track:
         at, seconds = self.seconds_written, speech.audio.seconds
         expected = max(seconds, len(speech.text) / CHARACTERS_PER_SECOND)
         words = speech.words or spread_words(speech.text, expected)
+        if speech.text:
+            self._has_visemes = bool(speech.visemes)
+        visemes = speech.visemes if self._has_visemes else guess_visemes(speech.audio)
         self.lips.append(
             (
-                [replace(cue, at=at + cue.at) for cue in speech.visemes or guess_visemes(speech.audio)],
+                [replace(cue, at=at + cue.at) for cue in visemes],
                 [replace(word, start=at + word.start, end=at + word.end) for word in words],
             )
         )
