@@ -21,7 +21,9 @@ WHOLE_WINDOW = 30
 POSITIONS_PER_SECOND = 50
 # The decoder loops unless it sees silence where the window ends. An English one needs none between.
 SILENCE_AFTER = 2.0
-CLOSING_POSITIONS = 100
+CLOSING_POSITIONS = 10
+# With fewer than this in all, it doubts or doubles a lone word.
+FEWEST_POSITIONS = 250
 # A multilingual model does miss it, and CTranslate2 can only cut the window short. They need this much.
 SHORTEST_WINDOW = 10
 TRAILING_SILENCE = 3
@@ -112,10 +114,11 @@ class OnOnnx:
     def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
         positions = self._sound_positions
         heard = math.ceil((len(samples) / LISTENING_RATE + SILENCE_AFTER) * POSITIONS_PER_SECOND)
+        closing = max(CLOSING_POSITIONS, FEWEST_POSITIONS - heard)
         if self.is_multilingual and not whole_window:
             positions = positions[: _short_window(samples) * POSITIONS_PER_SECOND]
-        elif not whole_window and heard + CLOSING_POSITIONS < len(positions):
-            positions = np.concatenate([positions[:heard], positions[-CLOSING_POSITIONS:]])
+        elif not whole_window and heard + closing < len(positions):
+            positions = np.concatenate([positions[:heard], positions[-closing:]])
         features = log_mel(samples, self._bands, 2 * len(positions))
         sound = self._encoder.run(None, {"features": features[np.newaxis], "positions": positions})
         state = [part[:, :, :0] for part in sound]
