@@ -13,9 +13,10 @@ from pathlib import Path
 from statistics import mean, median
 
 import httpx
+import numpy as np
 import psutil
 
-from backchat.audio_io.audio import LISTENING_RATE
+from backchat.audio_io.audio import LISTENING_RATE, Audio
 from backchat.cli.demo import CALLER_VOICE
 from backchat.config.settings import TtsSettings
 from backchat.engines import piper
@@ -36,7 +37,9 @@ def question():
     folder = piper.fetch(ModelStore(None, print), TtsSettings(voice=CALLER_VOICE))
     voice = piper.Piper(folder, 1.0, 2, Gate(), seed=1)
     voice.close()
-    return voice.synthesise("What do you do for a living?").audio.resampled(LISTENING_RATE).samples
+    speech = voice.synthesise("What do you do for a living?").audio
+    # Without its closing pause, in which the server would get most of the reply ready off the clock.
+    return Audio(np.trim_zeros(speech.samples), speech.rate).resampled(LISTENING_RATE).samples
 
 
 async def politely(url, speech, seconds):

@@ -10,7 +10,7 @@ import pytest
 
 from backchat import BackchatError, InputError
 from backchat.config.settings import LlmSettings
-from backchat.engines.llama import files
+from backchat.engines.llama import files, scheduler
 from backchat.engines.llama.chat import LlamaChat
 from backchat.engines.llama.native import Context
 from backchat.engines.llama.sampling import TextSampler
@@ -246,24 +246,53 @@ async def test_a_background_stream_stands_aside_and_goes_on_unharmed(load, tiny_
     assert read_again == (cache_mb == 0)
 
 
-async def test_a_long_prompt_lets_a_later_reply_pass_and_is_then_read_to_its_end(load, monkeypatch):
-    steps, decode = [], Context.decode
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step of the model, how many tokens it took of each stream."""
+    seen, decode = [], Context.decode
 
     def watched(context, runs):
-        steps.append([len(run.tokens) for run in runs])
+        seen.append([len(run.tokens) for run in runs])
         return decode(context, runs)
 
-    async def drain(prompt):
-        return [token async for token in llm.scheduler.generate(prompt, lambda *_: 20, 3, Deadline.now())]
-
     monkeypatch.setattr(Context, "decode", watched)
-    with load() as llm:
-        long = asyncio.create_task(drain(list(range(10, 610))))
-        while len(steps) < 2:
+    return seen
+
+
+async def until_steps(steps, count):
+    async with asyncio.timeout(60):
+        while len(steps) < count:
             await asyncio.sleep(0.01)
-        assert await drain([9] * 7) == [20] * 3 and not long.done()
+
+
+async def tokens_after(llm, prompt, most=3):
+    return [token async for token in llm.scheduler.generate(prompt, lambda *_: 20, most, Deadline.now())]
+
+
+async def test_a_long_prompt_lets_a_later_reply_pass_and_is_then_read_to_its_end(load, steps, monkeypatch):
+    monkeypatch.setattr(scheduler, "LONG_READ_REST", 1000)
+    with load() as llm:
+        long = asyncio.create_task(tokens_after(llm, list(range(10, 610))))
+        await until_steps(steps, 2)
+        assert await tokens_after(llm, [9] * 7) == [20] * 3 and not long.done()
         assert await long == [20] * 3
     assert steps[steps.index([7]) :][:3] == [[7], [1], [1]]
+
+
+async def test_more_long_prompts_than_slots_are_each_read_once(load, tiny_gemma, steps):
+    prompts = [[10 + n] * 150 for n in range(4)]
+    with load(tiny_gemma, slots=2, cache_mb=0) as llm:
+        async with asyncio.timeout(60):
+            assert await asyncio.gather(*(tokens_after(llm, prompt, 1) for prompt in prompts)) == [[20]] * 4
+    assert sum(map(sum, steps)) == 4 * 150
+
+
+async def test_a_long_prompt_is_not_starved_by_a_reply_that_goes_on(load, steps):
+    with load() as llm:
+        endless = asyncio.create_task(tokens_after(llm, [9] * 7, most=2000))
+        await until_steps(steps, 2)
+        assert await tokens_after(llm, list(range(10, 150))) == [20] * 3 and not endless.done()
+        endless.cancel()
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 2, "top_k": 3, "top_p": 1}])

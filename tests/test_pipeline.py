@@ -191,6 +191,20 @@ async def test_background_work_stays_out_of_a_foreground_streams_gaps_but_not_fo
     assert order == ["llm", "voice", "chatter"]
 
 
+async def test_a_stream_with_speech_in_hand_stays_out_of_the_gaps_of_one_that_is_overdue(monkeypatch):
+    monkeypatch.setattr("backchat.pipeline.gate.HANDOVER_SECONDS", 600)
+    gate, order = Gate(1, linger=600, patience=600), []
+    with closing(Worker("a", gate)) as late, closing(Worker("b", gate)) as early:
+        await late.run(lambda: order.append("recogniser"), Deadline.now())
+        in_hand = Deadline(time.monotonic() + 600)
+        clause = early.post(lambda: order.append("later clause"), in_hand)
+        await asyncio.sleep(0.05)
+        await late.run(lambda: order.append("llm"), Deadline.now())
+        in_hand.at = 0
+        await asyncio.wrap_future(clause)
+    assert order == ["recogniser", "llm", "later clause"]
+
+
 @pytest.mark.parametrize(("places", "linger", "in_hand"), [(2, 600, 0), (1, 0.02, 0), (1, 600, 600)])
 async def test_only_one_place_is_kept_briefly_and_for_a_stream_in_need(places, linger, in_hand):
     with closing(Worker("a", Gate(places, linger, patience=20))) as worker:

@@ -80,6 +80,7 @@ class Reply:
         rank = Rank.BACKGROUND if order.persona.background else Rank.FOREGROUND
         self._next_clause = Deadline.now(rank)
         self._next_speech = Deadline.now(rank)
+        self._next_clause.hands_over = order.persona.medium == "speech"
         self._watchdog = Watchdog("the LLM or the voice", timeout, rank)
 
     async def run(self) -> None:

@@ -21,6 +21,8 @@ Item = TypeVar("Item")
 PRESSING_SECONDS = 3.0
 MOST_RESTARTS = 3
 RECHECK_SECONDS = 0.01
+HANDOVER_SECONDS = 0.01
+"""Time enough for one stage's result to become the next stage's call."""
 
 
 class Rank(IntEnum):
@@ -37,6 +39,8 @@ class Deadline:
 
     at: float
     rank: Rank = Rank.FOREGROUND
+    hands_over: bool = False
+    """Until it is extended, any result may be the one that a more urgent stage is waiting for."""
 
     @classmethod
     def now(cls, rank: Rank = Rank.FOREGROUND) -> "Deadline":
@@ -51,9 +55,14 @@ class Deadline:
         """Whether a player would notice a wait. For any thread: asyncio's clock is the monotonic one."""
         return self.rank == Rank.FOREGROUND and self.at < time.monotonic() + PRESSING_SECONDS
 
+    def is_overdue(self) -> bool:
+        """Whether a player is waiting already."""
+        return self.rank == Rank.FOREGROUND and self.at <= time.monotonic()
+
     def extend(self, seconds: float) -> None:
         """`seconds` more of speech are in hand, so the next result is needed that much later."""
         self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
+        self.hands_over = False
 
 
 class GivenUp(Exception):
@@ -75,14 +84,17 @@ class _Caller:
     arrived: float = field(default_factory=time.monotonic)
     admitted: threading.Event = field(default_factory=threading.Event)
     pressing: bool = False
+    overdue: bool = False
     entered: float = math.inf
+    left: float = math.inf
 
 
 class Gate:
     """Admits a limited number of model calls at a time, the one needed soonest first.
 
     A pressing call's place is kept from later ranks for `linger` seconds after it, since its stream's next
-    call is on its way. That no longer holds back a call that has waited for `patience` seconds.
+    call is on its way. That no longer holds back a call that has waited for `patience` seconds. An
+    overdue call's place is also kept, for a moment, from streams that still have speech in hand.
     """
 
     _inside_any: ClassVar[set[_Caller]] = set()
@@ -93,7 +105,7 @@ class Gate:
         self._patience = patience
         self._waiting: list[_Caller] = []
         self._inside: list[_Caller] = []
-        self._kept_until: list[float] = []
+        self._kept_for: list[_Caller] = []
         self._lock = threading.Lock()
 
     @classmethod
@@ -125,27 +137,33 @@ class Gate:
             with self._lock:
                 self._inside.remove(caller)
                 if caller.pressing:
-                    self._kept_until.append(time.monotonic() + self._linger)
+                    caller.left = time.monotonic()
+                    self._kept_for.append(caller)
                 self._hand_over()
 
     def _hand_over(self) -> None:
         now = time.monotonic()
-        self._kept_until = [until for until in self._kept_until if until > now]
+        self._kept_for = [caller for caller in self._kept_for if now < caller.left + self._linger]
         queue = [(caller.deadline(), caller) for caller in self._waiting]
         could_give_way = iter(self._inside.copy())
         for deadline, caller in sorted(queue, key=lambda entry: entry[0].order):
-            free = self._places - len(self._inside)
-            may_take_kept = deadline.rank == Rank.FOREGROUND or now - caller.arrived > self._patience
-            if free - (0 if may_take_kept else len(self._kept_until)) >= 1:
-                caller.pressing = deadline.is_pressing()
+            if self._places - len(self._inside) - self._kept_from(caller, deadline, now) >= 1:
+                caller.pressing, caller.overdue = deadline.is_pressing(), deadline.is_overdue()
                 if caller.pressing:
-                    del self._kept_until[:1]
+                    del self._kept_for[:1]
                 self._waiting.remove(caller)
                 caller.entered = now
                 self._inside.append(caller)
                 caller.admitted.set()
             elif deadline.is_pressing():
                 any(other.give_way() for other in could_give_way)
+
+    def _kept_from(self, caller: _Caller, deadline: Deadline, now: float) -> int:
+        if deadline.is_overdue() or now - caller.arrived > self._patience:
+            return 0
+        if deadline.rank > Rank.FOREGROUND:
+            return len(self._kept_for)
+        return sum(other.overdue and now < other.left + HANDOVER_SECONDS for other in self._kept_for)
 
 
 @dataclass(eq=False)

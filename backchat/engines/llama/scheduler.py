@@ -19,6 +19,9 @@ Sampler = Callable[[Context, int], int | None]
 
 MOST_UNREAD = 16
 LONG_READ_STEPS = 2
+LONG_READ_REST = 3
+"""After each step of a long prompt, others may pass it for so many times as long as that step took."""
+HANDOVER_PAUSE = 0.002
 
 
 @dataclass
@@ -41,12 +44,6 @@ class _Stream:
     made: int = 0
     unread: int = 0
     slot: Slot | None = None
-    read_by: float = 0.0
-    """When a long prompt would have been read with the model to itself. Until then, others may pass it."""
-
-    @property
-    def due(self) -> Deadline:
-        return Deadline(max(self.deadline.at, self.read_by), self.deadline.rank)
 
     @property
     def ready(self) -> bool:
@@ -73,11 +70,13 @@ class Scheduler:
         """
         self._context = Context(model, settings, threads, embed, hidden=hidden)
         self._fresh = fresh
-        self._gate = Gate() if model.gpu_layers >= model.header.layers else gate
+        self._shares_cores = model.gpu_layers < model.header.layers
+        self._gate = gate if self._shares_cores else Gate()
         self.slots = Slots(self._context, settings.slots, memory)
         self._streams: list[_Stream] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._long_reads_rest_until = 0.0
         self.tokens_decoded = 0
         self._thread = threading.Thread(target=self._serve, name="backchat-llama", daemon=True)
         self._thread.start()
@@ -159,20 +158,32 @@ class Scheduler:
 
     def _ready(self) -> list[_Stream]:
         """The streams of the first rank that has any, soonest first. Failing those, one prefill."""
-        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: s.due.order)
+        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: self._due(s).order)
         if ready:
-            first = ready[0].due
-            # Reading a long prompt would make each step of the others several times as long.
-            horizon = max(first.at, time.monotonic())
-            return [s for s in ready if s.deadline.rank <= first.rank and (s.made or s.read_by <= horizon)]
+            first = self._due(ready[0])
+            peers = [stream for stream in ready if stream.deadline.rank == first.rank]
+            # Reading a long prompt makes a step several times as long for the others, so it waits its turn.
+            long = [stream for stream in peers if self._is_long_read(stream)]
+            has_rested = self._long_reads_rest_until <= max(first.at, time.monotonic())
+            put_off = long[1:] if has_rested or len(long) == len(self.slots.all) else long
+            return [stream for stream in peers if stream not in put_off]
         prefills = [stream for stream in self._streams if not stream.sampler]
         if sum(bool(stream.slot) for stream in self._streams) < len(self.slots.all):
             prefills.sort(key=lambda stream: not stream.slot)
             return prefills[:1]
         return [stream for stream in prefills if stream.slot]
 
+    def _is_long_read(self, stream: _Stream) -> bool:
+        unread = len(stream.tokens) - len(stream.slot.tokens) if stream.slot else 0
+        return bool(stream.sampler) and unread > LONG_READ_STEPS * self._context.batch
+
+    def _due(self, stream: _Stream) -> Deadline:
+        if self._is_long_read(stream):
+            return Deadline(max(stream.deadline.at, self._long_reads_rest_until), stream.deadline.rank)
+        return stream.deadline
+
     def _soonest(self) -> Deadline:
-        ready = (stream.due for stream in self._streams if stream.ready)
+        ready = (self._due(stream) for stream in self._streams if stream.ready)
         return min(ready, key=lambda deadline: deadline.order, default=Deadline(math.inf, Rank.IDLE))
 
     def _serve(self) -> None:
@@ -191,6 +202,8 @@ class Scheduler:
                         self._finish(stream, error)
                 if seated := [(stream, stream.slot) for stream in ready if stream.slot]:
                     self._step(seated)
+            if self._shares_cores and any(stream.made and stream.deadline.hands_over for stream in ready):
+                time.sleep(HANDOVER_PAUSE)  # or a finished first clause would wait for one more step
 
     def _seat(self, stream: _Stream, ready: list[_Stream]) -> None:
         """A stalled or lower-ranked stream loses its slot if no other is free; a prefill, at any time."""
@@ -200,7 +213,13 @@ class Scheduler:
         # A ready stream is stepped even if it has just been withdrawn.
         holders = {other.slot: other for other in [*self._streams, *ready] if other.slot}
         free = [slot for slot in self.slots.all if slot not in holders or not holders[slot].sampler]
-        waiting = {slot: holder.deadline.rank for slot, holder in holders.items() if holder not in ready}
+        # A long prompt that is only waiting its turn would be begun again and again.
+        waiting = {
+            slot: holder.deadline.rank
+            for slot, holder in holders.items()
+            if holder not in ready
+            and not (self._is_long_read(holder) and holder.deadline.rank <= stream.deadline.rank)
+        }
         candidates = free or [slot for slot, rank in waiting.items() if rank == max(waiting.values())]
         if not candidates:
             return
@@ -232,7 +251,8 @@ class Scheduler:
 
     def _step(self, seated: list[tuple[_Stream, Slot]]) -> None:
         began = time.perf_counter()
-        urgent = seated[0][0].deadline.rank == Rank.FOREGROUND
+        first = seated[0][0]
+        urgent = first.deadline.rank == Rank.FOREGROUND and not self._is_long_read(first)
         spare = max(0, self._context.batch // (1 if urgent else 2) - len(seated))
         plan = []
         for stream, slot in seated:
@@ -254,10 +274,9 @@ class Scheduler:
                     stream.spent.prefill += time.perf_counter() - began
                 if len(slot.tokens) == len(stream.tokens):
                     self._sample(stream, row)
-                elif not stream.read_by:
-                    steps = (len(stream.tokens) - len(slot.tokens)) / self._context.batch
-                    if steps > LONG_READ_STEPS:
-                        stream.read_by = time.monotonic() + steps * (time.perf_counter() - began)
+                elif self._is_long_read(stream):
+                    took = time.perf_counter() - began
+                    self._long_reads_rest_until = time.monotonic() + LONG_READ_REST * took
         except Exception as error:
             for stream, slot in seated:
                 self.slots.cut(slot, 0)

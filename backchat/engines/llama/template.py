@@ -1,9 +1,12 @@
 """Turns messages into tokens with the GGUF's own chat template, so that their text stays text."""
 
 import re
+import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from cachetools import LRUCache, cached
 from jinja2 import TemplateError
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
@@ -13,11 +16,16 @@ from backchat.pipeline.interfaces import Message, alternating
 
 # The template sees only these in place of the messages' text.
 _PLACEHOLDER = re.compile(r"@@message(\d+)@@")
+REMEMBERED_TOKENS = 50_000
 
 
 class ChatTemplate:
     def __init__(self, model: Model) -> None:
         self._model = model
+        # A history is tokenized anew for each reply, and nearly all of it is as it was.
+        self._tokens_of = cached(LRUCache(REMEMBERED_TOKENS, _cost), lock=threading.Lock())(
+            partial(plain_tokens, model)
+        )
         if (source := model.chat_template) is None:
             raise InputError(f"llm.model: {model.path} has no chat template; use an instruction-tuned model")
         eos, bos = (model.piece(token).decode() for token in (model.eos, model.bos))
@@ -63,19 +71,21 @@ class ChatTemplate:
     def _tokenize(self, rendered: str, texts: Sequence[str]) -> list[int]:
         """The template's markup becomes control tokens. All that lies between is tokenized as plain text."""
         model = self._model
-        markup = {
-            model.piece(t).decode(): t
-            for t in set(model.tokenize(rendered, special=True))
-            if model.is_markup(t)
-        }
+        between_texts = set(_PLACEHOLDER.split(rendered)[::2])
+        written = {token for part in between_texts for token in model.tokenize(part, special=True)}
+        markup = {model.piece(token).decode(): token for token in written if model.is_markup(token)}
         any_markup = "|".join(map(re.escape, sorted(markup, key=len, reverse=True))) or "(?!)"
         tokens = []
         for part in re.split(f"({any_markup})", rendered):
             if part in markup:
                 tokens.append(markup[part])
             else:
-                tokens += plain_tokens(model, _PLACEHOLDER.sub(lambda match: texts[int(match[1])], part))
+                tokens += self._tokens_of(_PLACEHOLDER.sub(lambda match: texts[int(match[1])], part))
         return [model.bos, *tokens] if model.adds_bos and tokens[:1] != [model.bos] else tokens
+
+
+def _cost(tokens: list[int]) -> int:
+    return len(tokens) + 1
 
 
 def plain_tokens(model: Model, text: str) -> list[int]:
