@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -18,7 +18,7 @@ from backchat.pipeline.gate import GivenUp
 CONTEXT_FRAMES = 13
 """How far, each way, a frame's sound depends on its neighbours. It is 10 in all but the `high` voices."""
 
-Run = onnxruntime.RunOptions | None
+Run: TypeAlias = onnxruntime.RunOptions | None
 
 
 @dataclass(frozen=True)
