@@ -5,11 +5,17 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
+from itertools import chain, product
 from statistics import median
 
 import psutil
 
+from backchat.config.settings import LlmSettings, RuntimeSettings
+from backchat.engines.llama import files
 from backchat.engines.llama.files import FALLBACK_REPO
+from backchat.engines.llama.native import Context, Model, Run
+from backchat.engines.store import ModelStore
 from tests.serving import game, real_server
 
 ROUNDS = 5
@@ -52,6 +58,13 @@ async def first_audio(g, npc, text="What is your work?"):
     return started["delay"]["total"] * 1000
 
 
+async def delays_of_a_new_character(g, number):
+    """New each time, since a longer history would slow the later measurements."""
+    await g.open("new", instructions=sheet(100 + number))
+    await asyncio.sleep(1)
+    return [await first_audio(g, "new") for _ in range(10)]
+
+
 async def measure(server):
     async with game(server.url) as g:
         ratios = [await lines(g, together=False) / await lines(g, together=True) for _ in range(ROUNDS)]
@@ -64,24 +77,20 @@ async def measure(server):
         spoken = [await g.next("reply.done") for _ in range(8)]
         whole = sum(d["heard"] == d["text"] and len(g.audio[d["reply"]]) > 48_000 for d in spoken)
     async with game(server.url) as g:
-        first, tenth = [], []
-        for number in range(5):
-            await g.open("new", instructions=sheet(100 + number))
-            await asyncio.sleep(1)
-            delays = [await first_audio(g, "new") for _ in range(10)]
-            first, tenth = [*first, delays[0]], [*tenth, delays[-1]]
-        alone = [await first_audio(g, "new") for _ in range(9)]
+        tens = [await delays_of_a_new_character(g, number) for number in range(5)]
+        first, tenth = ([delays[line] for delays in tens] for line in (0, 9))
+        alone = list(chain(*tens))
         # In a session of its own, as a game is, it gets as much of the machine as the whole server.
         with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as hog:
             try:
-                squeezed = [await first_audio(g, "new") for _ in range(9)]
+                squeezed = await delays_of_a_new_character(g, 0)
             finally:
                 hog.kill()
         for number in range(6):
             await g.open(f"n{number}", instructions=sheet(number), priority="background")
         for scene in range(3):
             await g.send("scene.open", scene=scene, npcs=[f"n{scene}", f"n{scene + 3}"], turns=100)
-        beside = [await first_audio(g, "new") for _ in range(9)]
+        beside = list(chain(*[await delays_of_a_new_character(g, number) for number in range(5)]))
     return whole, *map(median, (ratios, first, tenth, alone, squeezed, beside))
 
 
@@ -96,6 +105,28 @@ async def crowd(server):
         return await settled_memory(server.pid) - one, max(pings) * 1000
 
 
+def bare_steps():
+    """Milliseconds of llama.cpp's own step for one stream and for eight, which bound what batching can give."""
+    settings, known = LlmSettings(model=FALLBACK_REPO, slots=8), list(range(100, 132))
+    with (
+        closing(Model(files.fetch(ModelStore(None, print), settings))) as model,
+        closing(Context(model, settings, RuntimeSettings().threads)) as context,
+    ):
+        for slot, position in product(range(8), (0, 32)):
+            context.decode([Run(slot, position, known, False)])
+
+        def step(streams):
+            began = time.perf_counter()
+            context.decode([Run(slot, 64, known[:1], True) for slot in range(streams)])
+            took = time.perf_counter() - began
+            for slot in range(streams):
+                context.keep_first(slot, 64)
+            return took * 1000
+
+        times = [[median(step(streams) for _ in range(10)) for streams in (1, 8)] for _ in range(ROUNDS)]
+    return map(median, zip(*times, strict=True))
+
+
 def main():
     options = [
         "--set",
@@ -108,9 +139,13 @@ def main():
     with real_server(os.environ, *options) as server:
         extra, ping = asyncio.run(crowd(server))
         whole, ratio, first, tenth, alone, squeezed, beside = asyncio.run(measure(server))
+    one, eight = bare_steps()
     print(f"200 characters over one       {extra:6.0f} MB   target: at most 100")
     print(f"slowest ping meanwhile        {ping:6.1f} ms")
     print(f"8 texts at once, against each {ratio:6.2f} x    target: at least 2.5")
+    print(
+        f"the same for bare steps       {8 * one / eight:6.2f} x    {one:.0f} ms for one, {eight:.0f} for eight"
+    )
     print(f"8 spoken lines at once        {whole:6} whole")
     print(f"first line, tenth line        {first:6.0f} ms, {tenth:.0f} ms")
     print(f"alone, beside three scenes    {alone:6.0f} ms, {beside:.0f} ms")
