@@ -7,7 +7,8 @@ import backchat
 
 
 async def main(question: str | None = None, reply: str | None = None) -> None:
-    settings = backchat.load_settings({"agent.instructions": "Answer questions about travel in one short sentence."})
+    instructions = "Answer questions about travel in one short sentence."
+    settings = backchat.load_settings({"agent.instructions": instructions})
     async with backchat.Agent(settings) as agent, agent.talk(input=question, output=reply) as conversation:
         async for event in conversation:
             if isinstance(event, backchat.events.UserTurn | backchat.events.ReplyDone):
