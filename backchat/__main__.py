@@ -2,27 +2,17 @@
 
 import contextlib
 import os
-import signal
 import sys
-import threading
 from typing import NoReturn
 
-INTERRUPTED = 130
-
-
-def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception raised in a finaliser, and a Ctrl-C can land in one."""
-    if lost.exc_type is KeyboardInterrupt:
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-    else:
-        sys.__unraisablehook__(lost)
+from backchat.cli.interrupts import INTERRUPTED, exit_on_interrupt
 
 
 def main() -> NoReturn:
-    sys.unraisablehook = _repeat_lost_interrupt
-    try:
-        from backchat.cli.app import run
+    exit_on_interrupt()
+    from backchat.cli.app import run
 
+    try:
         status = run()
     except KeyboardInterrupt:
         status = INTERRUPTED

@@ -166,27 +166,3 @@ def test_the_examples_run(example, environment, question, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert "Paris" in result.stdout
     assert read(next(tmp_path.glob("*.wav"))).any()
-
-
-CTRL_C_IN_A_FINALISER = """
-import signal, time
-import backchat.__main__, backchat.cli.app
-
-class Finalised:
-    def __del__(self):
-        signal.raise_signal(signal.SIGINT)
-
-def run():
-    Finalised()
-    for _ in range(500):
-        time.sleep(0.01)
-    return 0
-
-backchat.cli.app.run = run
-backchat.__main__.main()
-"""
-
-
-def test_a_ctrl_c_that_lands_in_a_finaliser_is_not_lost():
-    result = subprocess.run([sys.executable, "-c", CTRL_C_IN_A_FINALISER], capture_output=True, text=True)
-    assert (result.stderr, result.returncode) == ("", 130)

@@ -1,10 +1,8 @@
 """The command line's grammar. Each command imports its work late, so that --help and mistakes are quick."""
 
-import asyncio
 import io
 import math
 import re
-import signal
 import sys
 from contextlib import suppress
 from importlib.metadata import version
@@ -13,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from backchat.cli.interrupts import run_command
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError, first_cause
@@ -83,7 +82,7 @@ def talk(
     from backchat.cli.talk import talk
 
     raise typer.Exit(
-        asyncio.run(talk(settings, input_file, output_file, record, typed=typed, as_json=as_json))
+        run_command(talk(settings, input_file, output_file, record, typed=typed, as_json=as_json))
     )
 
 
@@ -110,7 +109,7 @@ def serve(
     from backchat.cli.serve import serve
 
     with suppress(KeyboardInterrupt):  # the usual way to end a server
-        asyncio.run(serve(settings, parent, record, on_ray=on_ray))
+        run_command(serve(settings, parent, record, on_ray=on_ray))
 
 
 def _moment(text: str) -> float:
@@ -170,11 +169,11 @@ def replay(
     wanted = command.Wanted(start or 0.0, math.inf if end is None else end, output_file, report, as_json)
     limits = Thresholds(max_word_error, max_delay, max_slowdown, same_turns, same_replies)
     if rerun:
-        raise typer.Exit(asyncio.run(command.rerun(folder, settings, wanted, limits, record, trust)))
+        raise typer.Exit(run_command(command.rerun(folder, settings, wanted, limits, record, trust)))
     if record or limits != Thresholds():
         raise InputError("thresholds and --record go with --rerun")
     keys = [assignment.partition("=")[0].strip() for assignment in sets or []]
-    raise typer.Exit(asyncio.run(command.replay(folder, settings, wanted, keys)))
+    raise typer.Exit(run_command(command.replay(folder, settings, wanted, keys)))
 
 
 @app.command()
@@ -185,7 +184,7 @@ def say(
     settings = _settings(config, preset, sets)
     from backchat.cli.say import say
 
-    asyncio.run(say(settings, text, output_file))
+    run_command(say(settings, text, output_file))
 
 
 def _for_batch(*names: str, **options: Any) -> Any:
@@ -226,8 +225,8 @@ def generate(
     if batch:
         folder = folder or batch.parent / f"{batch.stem}-baked"
         baking = command.generate_batch(settings, batch, folder, options, audio=audio, as_json=as_json)
-        raise typer.Exit(asyncio.run(baking))
-    asyncio.run(command.generate(settings, prompt or "", options, as_json=as_json))
+        raise typer.Exit(run_command(baking))
+    run_command(command.generate(settings, prompt or "", options, as_json=as_json))
 
 
 @app.command()
@@ -244,7 +243,7 @@ def demo(
     settings = _settings(config, preset, sets)
     from backchat.cli.demo import demo
 
-    raise typer.Exit(asyncio.run(demo(settings, output_file, as_json=as_json)))
+    raise typer.Exit(run_command(demo(settings, output_file, as_json=as_json)))
 
 
 @app.command()
@@ -267,7 +266,7 @@ def bench(
 
     options = [f"--preset={preset}", *(f"--set={item}" for item in sets or [])]
     options += [f"--config={config}"] if config else []
-    raise typer.Exit(asyncio.run(bench(settings, options, script, turns, callers, as_json)))
+    raise typer.Exit(run_command(bench(settings, options, script, turns, callers, as_json)))
 
 
 @app.command()
@@ -276,7 +275,7 @@ def doctor(config: Config = None, preset: Preset = "cpu", sets: Sets = None) -> 
     settings = _settings(config, preset, sets)
     from backchat.cli.doctor import doctor
 
-    raise typer.Exit(asyncio.run(doctor(settings)))
+    raise typer.Exit(run_command(doctor(settings)))
 
 
 @models.command("pull")
@@ -285,7 +284,7 @@ def pull_models(config: Config = None, preset: Preset = "cpu", sets: Sets = None
     settings = _settings(config, preset, sets)
     from backchat.cli.models import show_models
 
-    asyncio.run(show_models(settings, "pull"))
+    run_command(show_models(settings, "pull"))
 
 
 @models.command("list")
@@ -294,12 +293,11 @@ def list_models(config: Config = None, preset: Preset = "cpu", sets: Sets = None
     settings = _settings(config, preset, sets)
     from backchat.cli.models import show_models
 
-    asyncio.run(show_models(settings, "look"))
+    run_command(show_models(settings, "look"))
 
 
 def run() -> int:
     """Run the command in `sys.argv`. A foreseeable failure becomes one message and an exit status."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
