@@ -59,14 +59,14 @@ def sound_in(samples):
 
 def test_a_spoken_question_gets_an_answer_that_whisper_understands(card, environment, speak, whisper):
     with talking(card, environment) as program, card.listening() as played:
-        card.play(speak("What is the capital of France?"))
+        card.play(speak("What is the capital of Italy?"))  # "France is" sounds the same as "Francis"
         done = events_until(program, "reply.done")[-1]
         time.sleep(0.5)
         program.send_signal(signal.SIGINT)
         assert program.wait() == 0
         assert "Traceback" not in program.stderr.read()
         heard = whisper.read(sound_in(played()))
-    assert "Paris" in heard and not done["interrupted"]
+    assert "Rome" in heard and not done["interrupted"]
     assert word_errors(done["text"], heard) <= 1
 
 
