@@ -22,6 +22,7 @@ def run(*arguments, folder):
     return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_python_client_buys_something_and_the_character_remembers(served, tmp_path):
     def say(*arguments):
         result = run(EXAMPLES / "npc_client.py", "--url", served, *arguments, folder=tmp_path)

@@ -58,6 +58,7 @@ def test_noise_has_no_words(whisper, hints):
     )
 
 
+@pytest.mark.slow
 def test_a_lone_word_is_not_taken_for_noise_however_hard_it_is_to_make_out(whisper, speak):
     hiss = np.random.default_rng(0).normal(0, 0.02, 32_000).astype(np.float32)
     clips = {word: np.pad(speak(f"{word}."), (6400, 800)) for word in ("Sword", "Ale", "Gold", "Eight")}

@@ -57,6 +57,7 @@ def sound_in(samples):
     return np.pad(samples[loud[0] : loud[-1]], 3200)
 
 
+@pytest.mark.slow
 def test_a_spoken_question_gets_an_answer_that_whisper_understands(card, environment, speak, whisper):
     with talking(card, environment) as program, card.listening() as played:
         card.play(speak("What is the capital of Italy?"))  # "France is" sounds the same as "Francis"

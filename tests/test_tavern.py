@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from backchat.audio_io import pcm
 from backchat.pipeline.visemes import VISEMES
@@ -16,6 +17,7 @@ from tests.serving import game, real_server
 STORY = "Long ago, when the river ran backwards, a miller lost his hat. He walked for nine days to find it."
 
 
+@pytest.mark.slow
 async def test_a_tavern_with_two_players_is_saved_and_goes_on_on_another_server(
     served, environment, speak, whisper, backchat, tmp_path
 ):
