@@ -38,7 +38,7 @@ test-slow: test-packages .venv/installed-torch
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-wheel: .venv/installed-dev
-	CMAKE_ARGS="$(FLAG_cpu)" $(BIN)/pytest -m slow tests/test_wheel.py -k 'not git' $(ARGS)
+	CMAKE_ARGS="$(FLAG_cpu)" $(BIN)/pytest -m slow tests/e2e/test_wheel.py -k 'not git' $(ARGS)
 
 test-clients: .venv/installed-dev .venvs/agents/installed .venvs/pipecat/installed
 	$(BIN)/pytest tests/clients/frameworks.py $(ARGS)

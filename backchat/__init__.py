@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from backchat.config.loading import load_settings
     from backchat.config.settings import Settings
     from backchat.errors import BackchatError, InputError
-    from backchat.pipeline.speech import Speech
+    from backchat.pipeline.voice.speech import Speech
 
 __all__ = [
     "Agent",
@@ -50,7 +50,7 @@ _HOMES = {
     "Llm": "api.llm",
     "Orpheus": "api.orpheus",
     "Settings": "config.settings",
-    "Speech": "pipeline.speech",
+    "Speech": "pipeline.voice.speech",
     "bake": "api.batch",
     "load_settings": "config.loading",
 }

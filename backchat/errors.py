@@ -19,7 +19,7 @@ class PromptTooLong(InputError):
     """The messages leave the LLM no room for a reply."""
 
 
-class Refusal(InputError):
+class ProtocolError(InputError):
     """A client's request is turned down. Its program goes by `code`, and its programmer by the message."""
 
     def __init__(self, code: str, message: str) -> None:

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 
 from backchat.config.settings import AsrSettings, LlmSettings, RuntimeSettings, TtsSettings
-from backchat.engines import piper
-from backchat.engines.llama import files as llama_files
+from backchat.engines.asr.whisper import files as whisper_files
+from backchat.engines.llm.llama import files as llama_files
 from backchat.engines.store import Layout, ModelStore
-from backchat.engines.whisper import files as whisper_files
-from tests import public_files
+from backchat.engines.tts import piper
+from tests.support import public_files
 
 ROOT = Path(__file__).parents[1]
 PIPECAT_PYTHON = ROOT / ".venvs" / "pipecat" / "bin" / "python"

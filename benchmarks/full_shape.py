@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import platformdirs
 
-from tests import tiny_gguf, tiny_models
+from tests.support import tiny_gguf, tiny_models
 
 FOLDER = platformdirs.user_cache_path("backchat") / "benchmarks"
 LAYERS, WIDTH, FEED_FORWARD, HEADS, KV_HEADS, HEAD_SIZE = 28, 3072, 8192, 24, 8, 128

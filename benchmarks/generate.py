@@ -11,7 +11,7 @@ import time
 import llama_cpp
 
 from backchat import Llm, load_settings
-from backchat.engines.llama import files
+from backchat.engines.llm.llama import files
 from backchat.engines.store import ModelStore
 
 PROMPT = "Once upon a time, in a tavern by the sea,"

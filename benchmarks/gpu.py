@@ -19,13 +19,13 @@ from backchat import load_settings
 from backchat.assembly.loader import open_loader
 from backchat.audio_io.devices import Pacer
 from backchat.engines import placement
-from backchat.engines.moshi.engine import Moshi
-from backchat.engines.moshi.weights import Weights
-from backchat.pipeline.gate import Gate
-from backchat.pipeline.interfaces import DUPLEX_FRAME, Forced
-from backchat.pipeline.line import speaking
+from backchat.engines.duplex.moshi.engine import Moshi
+from backchat.engines.duplex.moshi.weights import Weights
+from backchat.pipeline.interfaces import DUPLEX_FRAME, ForcedFrame
+from backchat.pipeline.output.line import speaking
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from benchmarks.full_shape import FOLDER, orpheus_and_snac
-from tests import tiny_models
+from tests.support import tiny_models
 
 LINE = "The old bridge is closed, so take the road."
 # What a listener's own buffer would hide.
@@ -76,7 +76,7 @@ async def moshi_steps(moshi, count, forced):
     with closing(moshi.stream()) as stream:
         for _ in range(count):
             began = time.perf_counter()
-            await stream.step(noise, Forced(noise) if forced else None)
+            await stream.step(noise, ForcedFrame(noise) if forced else None)
             times.append((time.perf_counter() - began) * 1000)
             await pacer.let_pass(0.08)
     return f"{np.median(times[2:]):.0f} ms (slowest {max(times[2:]):.0f})"
@@ -115,7 +115,7 @@ async def main(small, slots):
                 await speak(voice, seconds)
 
         with closing(
-            Moshi(random_moshi(device, small), settings.duplex, settings.runtime.threads, Gate())
+            Moshi(random_moshi(device, small), settings.duplex, settings.runtime.threads, ComputeScheduler())
         ) as moshi:
             print(f"Moshi step, free         {await moshi_steps(moshi, steps, False)}; the target is 40")
             orpheus = asyncio.create_task(keep_speaking())

@@ -16,15 +16,15 @@ import numpy as np
 from backchat import events
 from backchat.audio_io.audio import LISTENING_RATE as RATE
 from backchat.config.settings import AsrSettings, TtsSettings
-from backchat.engines import piper
-from backchat.engines.llama.files import FALLBACK_REPO
+from backchat.engines.asr.whisper import files as whisper_files
+from backchat.engines.asr.whisper.recogniser import Whisper
+from backchat.engines.llm.llama.files import FALLBACK_REPO
 from backchat.engines.store import ModelStore
-from backchat.engines.whisper import files as whisper_files
-from backchat.engines.whisper.recogniser import Whisper
-from backchat.pipeline.gate import Gate
-from backchat.pipeline.word_errors import word_errors, words_of
-from tests.room import converse_in_room
-from tests.virtual_card import virtual_card
+from backchat.engines.tts import piper
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
+from backchat.pipeline.text.word_errors import word_errors, words_of
+from tests.support.room import converse_in_room
+from tests.support.virtual_card import virtual_card
 
 REPLIES = [
     "The old mill stands beside the river, a mile north of the village. Nobody has worked there for years.",
@@ -51,7 +51,7 @@ OPENINGS = [
 
 def voice_of(name):
     engine = piper.Piper(
-        piper.fetch(ModelStore(None, print), TtsSettings(voice=name)), 1.0, 2, Gate(), seed=1
+        piper.fetch(ModelStore(None, print), TtsSettings(voice=name)), 1.0, 2, ComputeScheduler(), seed=1
     )
     engine.close()
     return engine
@@ -63,7 +63,9 @@ def loud(samples):
 
 def rooms(agent, talker):
     """Each room is a new conversation, whose first reply meets a canceller that has heard nothing yet."""
-    whisper = Whisper(whisper_files.fetch(ModelStore(None, print), AsrSettings()), "en", 2, Gate())
+    whisper = Whisper(
+        whisper_files.fetch(ModelStore(None, print), AsrSettings()), "en", 2, ComputeScheduler()
+    )
     random, paused, heard, whole = np.random.default_rng(0), 0, 0, 0
     corners = [(0.02, -6), (0.25, -6), (0.02, -25), (0.25, -25)]
     others = [(random.uniform(0.02, 0.25), random.uniform(-25, -6)) for _ in range(16)]

@@ -18,7 +18,7 @@ SMOL = {"llm.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "llm.max_tokens": 16
 
 
 def _tiny():
-    from tests import public_files, tiny_models
+    from tests.support import public_files, tiny_models
 
     folder = public_files.FOLDER / "tiny-benchmark"
     if not (folder / "moshi" / "config.json").exists():
@@ -31,7 +31,7 @@ def _tiny():
 
 
 def _tiny_moss():
-    from tests import public_files, tiny_moss
+    from tests.support import public_files, tiny_moss
 
     folder = public_files.FOLDER / "tiny-moss-benchmark"
     shutil.rmtree(folder, ignore_errors=True)
@@ -45,7 +45,7 @@ def _full_shape():
 
 
 def _turn_model():
-    from tests import public_files
+    from tests.support import public_files
 
     return {"turn.model": str(public_files.smart_turn())}
 
@@ -76,9 +76,10 @@ async def _use(stages, overrides, estimate_only):
 
     from backchat import load_settings
     from backchat.assembly.loader import open_loader
-    from backchat.pipeline.gate import Deadline
-    from backchat.pipeline.interfaces import DUPLEX_FRAME, Message
-    from backchat.pipeline.line import render_line
+    from backchat.pipeline.chat import Message
+    from backchat.pipeline.interfaces import DUPLEX_FRAME
+    from backchat.pipeline.output.line import render_line
+    from backchat.pipeline.scheduling.deadline import Deadline
 
     async with open_loader(load_settings(overrides), lambda _: None) as loader:
         plan = await loader.budget(*stages)
@@ -98,12 +99,12 @@ async def _use(stages, overrides, estimate_only):
             async with aclosing((await loader.orpheus_backbone()).frames(SENTENCE, Deadline.now())) as frames:
                 await anext(frames)
         if "asr" in stages:
-            ears, noise = (
-                await loader.ears(),
+            input_engines, noise = (
+                await loader.input_engines(),
                 np.random.default_rng(0).normal(0, 0.05, 80_000).astype(np.float32),
             )
-            await ears.recogniser.transcribe(noise, (), Deadline.now())
-            await ears.turn_model.finished(noise, Deadline.now())
+            await input_engines.recogniser.transcribe(noise, (), Deadline.now())
+            await input_engines.turn_model.finished(noise, Deadline.now())
         if "duplex" in stages:
             stream = (await loader.duplex()).stream()
             for _ in range(5):

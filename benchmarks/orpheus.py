@@ -18,14 +18,15 @@ import torch
 from snac import SNAC
 
 from backchat import load_settings
-from backchat.engines.orpheus import files
-from backchat.engines.orpheus.backbone import Backbone
-from backchat.engines.orpheus.snac import Snac
-from backchat.engines.orpheus.tokens import FIRST_AUDIO, FRAME_SECONDS, SLOTS
-from backchat.engines.orpheus.voice import OrpheusVoice
 from backchat.engines.store import ModelStore
-from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.line import speaking
+from backchat.engines.tts.orpheus import files
+from backchat.engines.tts.orpheus.backbone import Backbone
+from backchat.engines.tts.orpheus.snac import Snac
+from backchat.engines.tts.orpheus.tokens import FIRST_AUDIO, FRAME_SECONDS, SLOTS
+from backchat.engines.tts.orpheus.voice import OrpheusVoice
+from backchat.pipeline.output.line import speaking
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from benchmarks.full_shape import orpheus_and_snac
 
 LINE = "The bridge is closed."
@@ -108,7 +109,7 @@ async def main():
         chosen = load_settings(
             models | {f"tts.{key}": value for key, value in options.items()}, preset="gpu"
         ).tts
-        return Backbone(files.fetch(store, chosen), chosen, threads, Gate(1), None, print)
+        return Backbone(files.fetch(store, chosen), chosen, threads, ComputeScheduler(1), None, print)
 
     greedy = []
     for trim_head in (True, False):
@@ -123,7 +124,7 @@ async def main():
         models["tts.model"], n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False
     )
     codec, plain_snac = (
-        Snac(Path(models["tts.codec"]), "cpu", threads, Gate()),
+        Snac(Path(models["tts.codec"]), "cpu", threads, ComputeScheduler()),
         SNAC.from_pretrained(models["tts.codec"]),
     )
     frames = [

@@ -18,13 +18,13 @@ from backchat import Agent, events, load_settings
 from backchat.audio_io.audio import LISTENING_RATE
 from backchat.cli.demo import CALLER_VOICE
 from backchat.config.settings import TtsSettings
-from backchat.engines import piper
-from backchat.engines.llama.files import FALLBACK_REPO
+from backchat.engines.llm.llama.files import FALLBACK_REPO
 from backchat.engines.store import ModelStore
-from backchat.pipeline.gate import Gate
+from backchat.engines.tts import piper
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.recording.recorder import Recorder
-from tests import fakes
-from tests.virtual_time import in_virtual_time
+from tests.support import fakes
+from tests.support.virtual_time import in_virtual_time
 
 PAIRS = 60
 
@@ -33,7 +33,7 @@ PAIRS = 60
 async def record_long(folder, seconds):
     """The journal and the audio are as large as real models would make them, but take no time to make."""
     answer = "That is a fine question. The answer takes some time to give. Here it is, in full."
-    async with fakes.phone(answer, witness=partial(Recorder, folder, "talk")) as call:
+    async with fakes.phone(answer, observer=partial(Recorder, folder, "talk")) as call:
         while asyncio.get_running_loop().time() < seconds:
             await call.ask("Would you tell me something else?")
             call.events.clear()
@@ -67,7 +67,7 @@ def replay(folder):
 async def delays(folder):
     """The same question on real models, in pairs of one recorded conversation and one that is not."""
     voice = piper.Piper(
-        piper.fetch(ModelStore(None, print), TtsSettings(voice=CALLER_VOICE)), 1.0, 2, Gate(), 1
+        piper.fetch(ModelStore(None, print), TtsSettings(voice=CALLER_VOICE)), 1.0, 2, ComputeScheduler(), 1
     )
     voice.close()
     question = voice.synthesise("What is the capital of France?").audio.resampled(LISTENING_RATE)

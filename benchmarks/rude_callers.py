@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from backchat.audio_io import pcm
 from benchmarks.server import TALE, sheet
-from tests.serving import game
+from tests.support.serving import game
 
 RUBBISH = ["{", "[]", '{"type": "player.say"}', '{"type": "session.update", "session": 1}', "[" * 50_000]
 

@@ -12,11 +12,11 @@ from statistics import median
 import psutil
 
 from backchat.config.settings import LlmSettings, RuntimeSettings
-from backchat.engines.llama import files
-from backchat.engines.llama.files import FALLBACK_REPO
-from backchat.engines.llama.native import Context, Model, Run
+from backchat.engines.llm.llama import files
+from backchat.engines.llm.llama.files import FALLBACK_REPO
+from backchat.engines.llm.llama.native import Context, Model, Run
 from backchat.engines.store import ModelStore
-from tests.serving import game, real_server
+from tests.support.serving import game, real_server
 
 ROUNDS = 5
 TRADES = ["miller", "smith", "baker", "sailor", "hunter", "weaver", "guard", "priest"]

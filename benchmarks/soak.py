@@ -19,13 +19,13 @@ import psutil
 from backchat.audio_io.audio import LISTENING_RATE, Audio
 from backchat.cli.demo import CALLER_VOICE
 from backchat.config.settings import TtsSettings
-from backchat.engines import piper
-from backchat.engines.llama.files import FALLBACK_REPO
+from backchat.engines.llm.llama.files import FALLBACK_REPO
 from backchat.engines.store import ModelStore
-from backchat.pipeline.gate import Gate
+from backchat.engines.tts import piper
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from benchmarks import rude_callers
 from benchmarks.server import sheet
-from tests.serving import game, real_server
+from tests.support.serving import game, real_server
 
 RUDE_AT_ONCE = 3
 USUAL_TURNS = 40
@@ -35,7 +35,7 @@ TOPICS = ["the river", "the harvest", "your family", "the winter", "the king", "
 
 def question():
     folder = piper.fetch(ModelStore(None, print), TtsSettings(voice=CALLER_VOICE))
-    voice = piper.Piper(folder, 1.0, 2, Gate(), seed=1)
+    voice = piper.Piper(folder, 1.0, 2, ComputeScheduler(), seed=1)
     voice.close()
     speech = voice.synthesise("What do you do for a living?").audio
     # Without its closing pause, in which the server would get most of the reply ready off the clock.

@@ -26,11 +26,11 @@ from backchat.assembly.needs import fetchers
 from backchat.audio_io.files import FILE_RATE, VirtualLoudspeaker
 from backchat.cli.demo import CALLER_VOICE, Caller
 from backchat.config.settings import TtsSettings
-from backchat.engines.llama.files import FALLBACK_REPO
+from backchat.engines.llm.llama.files import FALLBACK_REPO
 from backchat.engines.store import ModelStore
-from backchat.pipeline.line import render_line
+from backchat.pipeline.output.line import render_line
 from benchmarks.bare import Bare
-from tests import public_files
+from tests.support import public_files
 
 HOP = FILE_RATE // 100
 LINES = [

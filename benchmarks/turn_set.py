@@ -20,10 +20,10 @@ import soundfile
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio, Samples, rms, silence
 from backchat.config.settings import TtsSettings
-from backchat.engines import piper
-from backchat.engines.piper.clause import SOUND_LEAD
 from backchat.engines.store import ModelStore
-from backchat.pipeline.gate import Gate
+from backchat.engines.tts import piper
+from backchat.engines.tts.piper.clause import SOUND_LEAD
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 LINES = Path(__file__).with_name("turn_lines.toml")
 RECORDINGS = Path("/usr/share/pocketsphinx/test/data")
@@ -96,7 +96,7 @@ def _synthesised(lines: dict[str, Any], random: np.random.Generator) -> Iterator
     texts, voices = [*lines["plain"], *lines["interrupts"], *lines["hesitant"]], lines["voices"]
     for number, name in enumerate(voices):
         folder = piper.fetch(ModelStore(None, print), TtsSettings(voice=name))
-        model = piper.Piper(folder, 1.0, 2, Gate(), seed=number)
+        model = piper.Piper(folder, 1.0, 2, ComputeScheduler(), seed=number)
         model.close()  # only its worker thread, which is not needed
         for text in texts[number :: len(voices)]:
             yield replace(_say(model, name, text, random), interrupts=text in lines["interrupts"])

@@ -8,7 +8,7 @@ import soxr
 
 from backchat.audio_io.audio import LISTENING_RATE
 from backchat.cli.caller import RATE, load_clip
-from backchat.pipeline.word_errors import word_errors, words_of
+from backchat.pipeline.text.word_errors import word_errors, words_of
 
 # Whisper leaves these out, and is not wrong to.
 _FILLERS = {"um", "uh", "hmm"}

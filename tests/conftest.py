@@ -12,13 +12,13 @@ import soundfile
 
 from backchat.audio_io.audio import LISTENING_RATE
 from backchat.config.settings import AsrSettings, LlmSettings, TtsSettings
-from backchat.engines import piper
-from backchat.engines.llama import files as llama_files
+from backchat.engines.asr.whisper import files as whisper_files
+from backchat.engines.asr.whisper.recogniser import Whisper
+from backchat.engines.llm.llama import files as llama_files
 from backchat.engines.store import ModelStore
-from backchat.engines.whisper import files as whisper_files
-from backchat.engines.whisper.recogniser import Whisper
-from backchat.pipeline.gate import Gate
-from tests import postgres, public_files, serving
+from backchat.engines.tts import piper
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
+from tests.support import postgres, public_files, serving
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -45,7 +45,7 @@ def smol_gguf(store):
 
 @pytest.fixture(scope="session")
 def whisper(store):
-    engine = Whisper(whisper_files.fetch(store, AsrSettings()), "en", 2, Gate())
+    engine = Whisper(whisper_files.fetch(store, AsrSettings()), "en", 2, ComputeScheduler())
     yield engine
     engine.close()
 
@@ -56,7 +56,7 @@ def speak(store):
     folder = piper.fetch(store, TtsSettings(voice="en_US-john-medium"))
 
     def speak(text):
-        voice = piper.Piper(folder, 1.0, 2, Gate(), seed=1)
+        voice = piper.Piper(folder, 1.0, 2, ComputeScheduler(), seed=1)
         voice.close()
         return voice.synthesise(text).audio.resampled(LISTENING_RATE).samples
 
@@ -132,7 +132,7 @@ def backchat(environment, tmp_path):
 @pytest.fixture(scope="session")
 def tiny():
     """Overrides that name a tiny Orpheus, SNAC and Moshi."""
-    from tests import tiny_models
+    from tests.support import tiny_models
 
     # Kept between runs, so that the model cache holds one converted copy and not one for each run.
     folder = public_files.FOLDER / f"tiny-{zlib.crc32(Path(tiny_models.__file__).read_bytes())}"

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+from backchat.agent.runtime.engines import Engines
+from backchat.agent.runtime.tools import Tool, Toolbox
 from backchat.api.conversation import Conversation, open_conversation
 from backchat.api.loaded import Loaded
-from backchat.api.tools import Tool, Toolbox
-from backchat.assembly.loader import Engines, Loader
+from backchat.assembly.loader import Loader
 from backchat.audio_io.routing import Route
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
 from backchat.errors import InputError
 from backchat.pipeline.graph import Stage
-from backchat.pipeline.speech import Speech
+from backchat.pipeline.voice.speech import Speech
 from backchat.recording.folder import make_folder
 from backchat.recording.recorder import Recorder
 

@@ -20,8 +20,8 @@ from backchat.config.loading import for_batching, load_settings
 from backchat.config.settings import Settings
 from backchat.errors import InputError, describe
 from backchat.pipeline.interfaces import TextModel
-from backchat.pipeline.line import render_line
-from backchat.pipeline.voices import Voices
+from backchat.pipeline.output.line import render_line
+from backchat.pipeline.voice.voices import Voices
 
 
 @dataclass

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanag
 from functools import partial
 from typing import Self
 
-from backchat.agent import inbox
-from backchat.agent.history import Entry
-from backchat.agent.persona import Persona
-from backchat.agent.reply import Mouth
-from backchat.agent.runner import Runner
-from backchat.agent.witness import Witness
-from backchat.api.tools import Toolbox
-from backchat.assembly.loader import Engines
+from backchat.agent.messages import commands
+from backchat.agent.messages.memory import Entry
+from backchat.agent.messages.persona import Persona
+from backchat.agent.runtime.engines import Engines
+from backchat.agent.runtime.generation import ReplyEngines
+from backchat.agent.runtime.observer import Observer
+from backchat.agent.runtime.runner import Runner
+from backchat.agent.runtime.tools import Toolbox
 from backchat.audio_io.devices import Loudspeaker, Microphone, SilentMicrophone
 from backchat.audio_io.files import FileMicrophone
 from backchat.audio_io.sound_card import CardMicrophone
@@ -21,17 +21,17 @@ from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError, Notify
 from backchat.events import Event, ReplyAction
 from backchat.pipeline.channel import Bound, Channel
-from backchat.pipeline.duplex import DuplexOutput
+from backchat.pipeline.chat import GenerationOptions
 from backchat.pipeline.graph import Stage
-from backchat.pipeline.interfaces import Options
-from backchat.pipeline.playout import Playout
-from backchat.pipeline.reports import Trouble
-from backchat.pipeline.speech import Speech
+from backchat.pipeline.output.duplex import DuplexOutput
+from backchat.pipeline.output.playout import Playout
+from backchat.pipeline.output.reports import NoticeRaised
+from backchat.pipeline.voice.speech import Speech
 
 PLAYER = "user"
 CHARACTER = "agent"
 UNREAD_EVENTS = Bound(10_000)
-MOST_CHARACTERS_PER_TOKEN = 16
+MAX_CHARACTERS_PER_TOKEN = 16
 
 OpenDevices = Callable[[Notify], AbstractContextManager[tuple[Microphone | None, Loudspeaker]]]
 
@@ -51,7 +51,7 @@ class Conversation:
         self._events = events
         self._settings = settings
         self._duplex = duplex
-        self._longest_line = MOST_CHARACTERS_PER_TOKEN * settings.llm.context
+        self._longest_line = MAX_CHARACTERS_PER_TOKEN * settings.llm.context
 
     @property
     def level(self) -> float:
@@ -68,7 +68,7 @@ class Conversation:
         for name, listener in self._runner.listeners.items():
             listener.muted = muted
             if muted and self._settings.turn.push_to_talk:
-                self._runner.post(inbox.TurnEnded(name))
+                self._runner.post(commands.EndTurn(name))
 
     def say(self, text: str) -> None:
         """Take a turn by typing. It interrupts a reply that is under way."""
@@ -81,11 +81,11 @@ class Conversation:
             )
         if self._runner.over.done():
             raise BackchatError("the conversation is over")
-        self._runner.post(inbox.ReplyAsked(CHARACTER, Entry("line", text.strip(), PLAYER), PLAYER))
+        self._runner.post(commands.RequestReply(CHARACTER, Entry("line", text.strip(), PLAYER), PLAYER))
 
     def expect(self, *names: str) -> None:
         """Add to the names that the recogniser is told to expect."""
-        self._runner.post(inbox.NamesExpected(names))
+        self._runner.post(commands.ExpectNames(names))
 
     def reset_duplex(self) -> None:
         """Make Moshi forget all that it has heard and said. The LLM's history stays."""
@@ -95,7 +95,7 @@ class Conversation:
 
     def finish(self) -> None:
         """End the conversation as soon as nobody is speaking and every turn is answered."""
-        self._runner.post(inbox.InputEnded())
+        self._runner.post(commands.EndInput())
 
     def __aiter__(self) -> Self:
         return self
@@ -113,27 +113,29 @@ async def open_conversation(
     open_devices: OpenDevices,
     text_stages: Sequence[Stage[str, str]] = (),
     speech_stages: Sequence[Stage[Speech, Speech]] = (),
-    witness: Witness | None = None,
+    observer: Observer | None = None,
     tools: Toolbox | None = None,
 ) -> AsyncIterator[Conversation]:
     settings = engines.settings
     events: Channel[Event] = Channel(UNREAD_EVENTS)
-    mouth = Mouth.of(settings, engines.llm, engines.voices, text_stages, speech_stages)
+    mouth = ReplyEngines.of(settings, engines.llm, engines.voices, text_stages, speech_stages)
 
     def emit(event: Event) -> None:
         events.push(event)
         if tools and isinstance(event, ReplyAction):
             runner.spawn(tools.run(CHARACTER, event, runner.post))
 
-    runner = Runner(settings, engines.ears, mouth, emit, witness=witness)
+    runner = Runner(settings, engines.input_engines, mouth, emit, observer=observer)
     runner.over.add_done_callback(lambda _: events.close())
     async with AsyncExitStack() as scope:
-        scope.push_async_callback(runner.witness.end)  # also if no device opens
-        microphone, loudspeaker = scope.enter_context(open_devices(lambda text: runner.post(Trouble(text))))
-        if witness:
-            loudspeaker.tap = partial(witness.played, CHARACTER)
+        scope.push_async_callback(runner.observer.end)  # also if no device opens
+        microphone, loudspeaker = scope.enter_context(
+            open_devices(lambda text: runner.post(NoticeRaised(text)))
+        )
+        if observer:
+            loudspeaker.tap = partial(observer.played, CHARACTER)
             if isinstance(microphone, CardMicrophone | FileMicrophone):
-                microphone.tap = lambda audio: witness.captured(runner.listeners[PLAYER].as_heard(audio))
+                microphone.tap = lambda audio: observer.captured(runner.listeners[PLAYER].as_heard(audio))
         duplex = None
         if engines.duplex:
             stream = scope.enter_context(closing(engines.duplex.stream()))
@@ -144,12 +146,12 @@ async def open_conversation(
         scope.push_async_callback(runner.close)  # before the devices close
 
         output = duplex or Playout(loudspeaker, settings.audio.buffer)
-        options = Options(tools.actions if tools else ())
+        options = GenerationOptions(tools.actions if tools else ())
         persona = Persona(settings.agent.instructions, options=options, awaits_results=True)
-        runner.add_character(inbox.CharacterOpened(CHARACTER, persona), output)
+        runner.add_character(commands.OpenCharacter(CHARACTER, persona), output)
         if microphone:
             turn = settings.turn
-            opened = inbox.MicrophoneOpened(PLAYER, PLAYER, CHARACTER, turn.push_to_talk)
+            opened = commands.OpenMicrophone(PLAYER, PLAYER, CHARACTER, turn.push_to_talk)
             runner.add_microphone(opened, microphone, duplex)
             # A file is one long press of the button.
             needs_press = turn.push_to_talk and not isinstance(microphone, FileMicrophone)

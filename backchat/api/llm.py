@@ -14,7 +14,8 @@ from backchat.api.stops import Stops
 from backchat.assembly.loader import Loader
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
-from backchat.pipeline.interfaces import TextModel, Usage
+from backchat.pipeline.chat import Usage
+from backchat.pipeline.interfaces import TextModel
 
 Asked = str | Sequence[Mapping[str, str]]
 

@@ -7,8 +7,8 @@ from backchat.api.loaded import Loaded
 from backchat.assembly.loader import Loader
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
-from backchat.engines.orpheus.backbone import Backbone
-from backchat.pipeline.gate import Deadline
+from backchat.engines.tts.orpheus.backbone import Backbone
+from backchat.pipeline.scheduling.deadline import Deadline
 
 
 class Orpheus(Loaded[Backbone]):

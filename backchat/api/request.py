@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from backchat.config.settings import LlmSettings, Seed, Settings
 from backchat.errors import InputError, suggest
-from backchat.pipeline.interfaces import Message, Prompt
+from backchat.pipeline.chat import Message, TextOrChat
 
 SAMPLING = {"seed", "temperature", "top_p", "top_k", "repetition_penalty", "max_tokens"}
 
@@ -73,7 +73,7 @@ class Request(_Checked):
                 raise InputError(f"unknown key {key!r}.{suggest(key.lower(), cls.model_fields)}") from None
             raise InputError(f"wrong {key}: {reason}" if key else reason) from None
 
-    def worded(self, settings: Settings) -> Prompt:
+    def worded(self, settings: Settings) -> TextOrChat:
         """The default `agent.instructions` are a voice assistant's, so they count only if they were set."""
         if self.raw:
             return self.prompt or ""

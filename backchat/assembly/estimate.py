@@ -9,14 +9,15 @@ from typing import Literal
 from backchat.assembly.files import Files
 from backchat.assembly.needs import size_of
 from backchat.config.settings import LlamaSettings, Settings
-from backchat.engines import piper, placement
+from backchat.engines import placement
+from backchat.engines.asr.whisper.runtimes import suits_onnx
+from backchat.engines.duplex.moshi import files as moshi_files
 from backchat.engines.free_memory import MAIN, llama_pool, torch_pool
-from backchat.engines.llama.footprint import Footprint, footprints, vocabulary_bytes
-from backchat.engines.llama.header import read_header
-from backchat.engines.moshi import files as moshi_files
-from backchat.engines.moss.files import TOKENIZER
-from backchat.engines.moss.rows import BOOKS, CODES
-from backchat.engines.whisper.runtimes import suits_onnx
+from backchat.engines.llm.llama.footprint import Footprint, footprints, vocabulary_bytes
+from backchat.engines.llm.llama.header import read_header
+from backchat.engines.tts import piper
+from backchat.engines.tts.moss.files import TOKENIZER
+from backchat.engines.tts.moss.rows import BOOKS, CODES
 from backchat.errors import BackchatError
 
 Stage = Literal["llm", "tts", "backbone", "asr", "duplex"]
@@ -67,7 +68,7 @@ def estimate(
     elif "tts" in stages or "backbone" in stages:
         needs += _orpheus(settings, files, with_codec="tts" in stages)
     if "asr" in stages:
-        needs += _ears(settings, files)
+        needs += _input_engines(settings, files)
     if "duplex" in stages:
         needs.append(_moshi(settings, files))
     if any(need.name in ("SNAC", "Moshi") for need in needs):
@@ -129,7 +130,7 @@ def _moss(settings: Settings, files: Files) -> Iterator[Need]:
     yield Need("MOSS's codec", pool, Footprint(decoder, buffers=decoder / 5))
 
 
-def _ears(settings: Settings, files: Files) -> Iterator[Need]:
+def _input_engines(settings: Settings, files: Files) -> Iterator[Need]:
     gpu = placement.whisper_gpu(settings.asr.device, None)
     weights = size_of(folder := files.whisper())
     copies = 2 if suits_onnx(folder, gpu) else 0.5  # building the graphs takes more

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from backchat.config.settings import Settings, TtsSettings
-from backchat.engines import piper, smart_turn
-from backchat.engines.llama import files as llama_files
-from backchat.engines.moshi import files as moshi_files
-from backchat.engines.moss import files as moss_files
-from backchat.engines.orpheus import files as orpheus_files
+from backchat.engines.asr.whisper import files as whisper_files
+from backchat.engines.duplex.moshi import files as moshi_files
+from backchat.engines.llm.llama import files as llama_files
 from backchat.engines.store import ModelStore
-from backchat.engines.whisper import files as whisper_files
+from backchat.engines.tts import piper
+from backchat.engines.tts.moss import files as moss_files
+from backchat.engines.tts.orpheus import files as orpheus_files
+from backchat.engines.turn import smart_turn
 from backchat.errors import BackchatError
 
 T = TypeVar("T")

@@ -1,9 +1,8 @@
 """Fetches, loads and warms the engines that the settings ask for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 import psutil
 
-from backchat.agent.listener import Ears
+from backchat.agent.runtime.engines import Engines, InputEngines
 from backchat.assembly import needs
 from backchat.assembly.budget import OverBudget, Plan, fit
 from backchat.assembly.estimate import Need, Stage, estimate, stages_of
@@ -20,28 +19,32 @@ from backchat.assembly.files import Files
 from backchat.audio_io.audio import LISTENING_RATE, silence
 from backchat.config.loading import with_values
 from backchat.config.settings import Settings, TtsSettings
-from backchat.engines import piper, placement, smart_turn
-from backchat.engines.llama.chat import LlamaChat
-from backchat.engines.llama.engine import LlamaEngine
-from backchat.engines.llama.text import LlamaText
-from backchat.engines.moss.backbone import MossBackbone
-from backchat.engines.moss.codec import Decoder
-from backchat.engines.moss.voice import Moss, MossVoice
-from backchat.engines.orpheus import files as orpheus_files
-from backchat.engines.orpheus.backbone import Backbone
-from backchat.engines.remote_llm import RemoteLlm
-from backchat.engines.silero import Silero
+from backchat.engines import placement
+from backchat.engines.asr.whisper.recogniser import Whisper
+from backchat.engines.llm.llama.chat import LlamaChat
+from backchat.engines.llm.llama.engine import LlamaEngine
+from backchat.engines.llm.llama.text import LlamaText
+from backchat.engines.llm.remote import RemoteLlm
 from backchat.engines.store import ModelStore
-from backchat.engines.whisper.recogniser import Whisper
+from backchat.engines.tts import piper
+from backchat.engines.tts.moss.backbone import MossBackbone
+from backchat.engines.tts.moss.codec import Decoder
+from backchat.engines.tts.moss.voice import Moss, MossVoice
+from backchat.engines.tts.orpheus import files as orpheus_files
+from backchat.engines.tts.orpheus.backbone import Backbone
+from backchat.engines.turn import smart_turn
+from backchat.engines.turn.silero import Silero
 from backchat.errors import BackchatError, InputError, Notify, PromptTooLong
-from backchat.pipeline.gate import Deadline, Gate
-from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Message, TextModel, Voice
-from backchat.pipeline.line import render_line
-from backchat.pipeline.voices import Voices
+from backchat.pipeline.chat import Message
+from backchat.pipeline.interfaces import DuplexModel, LanguageModel, TextModel, Voice
+from backchat.pipeline.output.line import render_line
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
+from backchat.pipeline.voice.voices import Voices
 from backchat.threads import in_thread
 
 if TYPE_CHECKING:
-    from backchat.engines.orpheus.voice import OrpheusVoice
+    from backchat.engines.tts.orpheus.voice import OrpheusVoice
 
 CLOSING_SECONDS = 1.0
 
@@ -56,19 +59,6 @@ E = TypeVar("E", bound=_Closable)
 L = TypeVar("L", bound=LlamaEngine)
 
 
-@dataclass(frozen=True)
-class Engines:
-    """Loaded once, and shared by every conversation. Moshi alone has no other engine."""
-
-    settings: Settings
-    llm: LanguageModel | None
-    voices: Voices | None
-    ears: Ears | None
-    duplex: DuplexModel | None = None
-    identities: Mapping[str, str] = field(default_factory=dict)
-    """Which file each stage was loaded from."""
-
-
 class Loader:
     """Its work is done away from the event loop. `open_loader` closes all that it has loaded."""
 
@@ -81,7 +71,7 @@ class Loader:
         self._added_voices: Sequence[str] = ()
         self._needs: Sequence[Need] = ()
         self._threads = settings.runtime.threads
-        self._gate = Gate(max(1, (psutil.cpu_count(logical=False) or 1) // self._threads))
+        self._compute = ComputeScheduler(max(1, (psutil.cpu_count(logical=False) or 1) // self._threads))
         self._closing = closing
         self._pipers: dict[tuple[Path, float, int | None], piper.Piper] = {}
         self.loaded: list[_Closable] = []
@@ -114,11 +104,13 @@ class Loader:
             return llm, await self._voices(needs.with_voices(self._settings, voices).tts, optional_voices)
 
         # Each loads on one core.
-        (llm, named), ears = await _together(speaking(), self.ears() if listen else asyncio.sleep(0))
-        if ears:
-            await llm.weigh_ending("Hello.", Deadline.now())  # the first call tests the model
+        (llm, named), input_engines = await _together(
+            speaking(), self.input_engines() if listen else asyncio.sleep(0)
+        )
+        if input_engines:
+            await llm.score_punctuation("Hello.", Deadline.now())  # the first call tests the model
         duplex = await self.duplex() if settings.duplex.mode == "chain" else None
-        return Engines(self._settings, llm, named, ears, duplex, await self._identities(settings))
+        return Engines(self._settings, llm, named, input_engines, duplex, await self._identities(settings))
 
     async def budget(self, *stages: Stage, optional_voices: Sequence[str] = ()) -> Plan:
         """Shrink the settings of these stages, together, until they fit beside those budgeted before."""
@@ -159,12 +151,12 @@ class Loader:
         notify = self._notify if {"device", "gpu_layers"} & settings.model_fields_set else None
         gpu = placement.llama_gpu_for(settings, notify)
         path = await in_thread(self._files.llm)
-        return await self._load(partial(local, path, settings, self._threads, self._gate, gpu))
+        return await self._load(partial(local, path, settings, self._threads, self._compute, gpu))
 
     async def llm(self) -> LanguageModel:
         llm = await self._language_model(LlamaChat)
         try:
-            await llm.prepare([Message("system", self._settings.agent.instructions)])
+            await llm.prefill([Message("system", self._settings.agent.instructions)])
         except PromptTooLong as error:
             raise InputError(f"agent.instructions leave no room for a conversation: {error}") from None
         return llm
@@ -206,10 +198,10 @@ class Loader:
         backbone = await self.orpheus_backbone()
         device = placement.torch_device("tts.codec_device", settings.codec_device, self._notify)
         await in_thread(partial(import_module, "snac"))  # slow enough to delay a Ctrl-C
-        from backchat.engines.orpheus.snac import Snac
-        from backchat.engines.orpheus.voice import OrpheusVoice
+        from backchat.engines.tts.orpheus.snac import Snac
+        from backchat.engines.tts.orpheus.voice import OrpheusVoice
 
-        codec = await self._load(partial(Snac, folder, device, self._threads, self._gate))
+        codec = await self._load(partial(Snac, folder, device, self._threads, self._compute))
         voice = OrpheusVoice(backbone, codec, self._notify)
         await voice.warm_up()
         return voice
@@ -220,8 +212,8 @@ class Loader:
         files, codec = await in_thread(self._files.moss), await in_thread(self._files.moss_codec)
         saved = await in_thread(partial(self._files.moss_references, settings))
         references = {name: np.load(path) if path else None for name, path in saved.items()}
-        backbone = await self._load(partial(MossBackbone, files, settings, self._threads, self._gate, gpu))
-        decoder = await self._load(partial(Decoder, codec, self._threads, self._gate, codec_gpu))
+        backbone = await self._load(partial(MossBackbone, files, settings, self._threads, self._compute, gpu))
+        decoder = await self._load(partial(Decoder, codec, self._threads, self._compute, codec_gpu))
         moss = Moss(backbone, decoder, self._notify)
         # With the longest clip, so that one which leaves no room for speech is refused now.
         await moss.warm_up(max(references.values(), key=lambda codes: 0 if codes is None else len(codes)))
@@ -235,7 +227,7 @@ class Loader:
         key = (folder, settings.speed, settings.seed)
         if key not in self._pipers:
             model = await self._load(
-                partial(piper.Piper, folder, settings.speed, self._threads, self._gate, settings.seed)
+                partial(piper.Piper, folder, settings.speed, self._threads, self._compute, settings.seed)
             )
             await render_line(model.speaker(), "Hello.", LISTENING_RATE)
             self._pipers[key] = model
@@ -248,7 +240,7 @@ class Loader:
         gpu = placement.llama_gpu_for(settings, self._notify)
         files = await in_thread(self._files.orpheus)
         return await self._load(
-            partial(Backbone, files, settings, self._threads, self._gate, gpu, self._notify)
+            partial(Backbone, files, settings, self._threads, self._compute, gpu, self._notify)
         )
 
     async def duplex(self) -> DuplexModel:
@@ -258,24 +250,24 @@ class Loader:
             self._notify(f"duplex.device is auto, and Moshi runs on {device}.")
         files = await in_thread(self._files.moshi)
         await in_thread(partial(import_module, "moshi.models"))
-        from backchat.engines.moshi import engine, weights
+        from backchat.engines.duplex.moshi import engine, weights
 
         return await self._load(
-            lambda: engine.Moshi(weights.load(files, device), settings, self._threads, self._gate)
+            lambda: engine.Moshi(weights.load(files, device), settings, self._threads, self._compute)
         )
 
-    async def ears(self) -> Ears:
-        settings, threads, gate = await self._budgeted_for("asr"), self._threads, self._gate
+    async def input_engines(self) -> InputEngines:
+        settings, threads, compute = await self._budgeted_for("asr"), self._threads, self._compute
         second = silence(LISTENING_RATE)
         gpu = placement.whisper_gpu(settings.asr.device, self._notify)
         folder = await in_thread(self._files.whisper)
-        recogniser = await self._load(partial(Whisper, folder, settings.asr.language, threads, gate, gpu))
+        recogniser = await self._load(partial(Whisper, folder, settings.asr.language, threads, compute, gpu))
         await recogniser.transcribe(second, (), Deadline.now())
         turn_model = None
         if path := await in_thread(self._files.turn):
-            turn_model = await self._load(partial(smart_turn.SmartTurn, path, threads, gate))
+            turn_model = await self._load(partial(smart_turn.SmartTurn, path, threads, compute))
             await turn_model.finished(second, Deadline.now())
-        return Ears(await self._load(Silero), recogniser, turn_model)
+        return InputEngines(await self._load(Silero), recogniser, turn_model)
 
     async def _check(self, *, voice: bool = False, duplex: bool = False) -> None:
         await in_thread(partial(needs.check, self._settings, self._store, voice=voice, duplex=duplex))

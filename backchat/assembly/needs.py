@@ -8,13 +8,15 @@ from pathlib import Path
 
 from backchat.config.loading import with_values
 from backchat.config.settings import Settings
-from backchat.engines import piper, placement, smart_turn
-from backchat.engines.llama import files as llama_files
-from backchat.engines.moshi import files as moshi_files
-from backchat.engines.moss import files as moss_files
-from backchat.engines.orpheus import files as orpheus_files
+from backchat.engines import placement
+from backchat.engines.asr.whisper import files as whisper_files
+from backchat.engines.duplex.moshi import files as moshi_files
+from backchat.engines.llm.llama import files as llama_files
 from backchat.engines.store import ModelStore, NotFetched
-from backchat.engines.whisper import files as whisper_files
+from backchat.engines.tts import piper
+from backchat.engines.tts.moss import files as moss_files
+from backchat.engines.tts.orpheus import files as orpheus_files
+from backchat.engines.turn import smart_turn
 from backchat.errors import BackchatError
 
 

@@ -1,15 +1,21 @@
 """Mono float audio, and the few things done to it everywhere."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import soxr
 from numpy.typing import NDArray
 
+from backchat.errors import InputError
+
 Samples = NDArray[np.float32]
 
+LOWEST_RATE, HIGHEST_RATE = 1000, 384_000
 LISTENING_RATE = 16_000
 """The rate that the recogniser, the voice detector and the turn model all expect."""
+VAD_FRAME = 512
+"""Samples in each frame that a voice detector is given: 32 ms."""
 
 
 def silence(count: int) -> Samples:
@@ -33,6 +39,22 @@ class Audio:
 
     def resampled(self, rate: int) -> "Audio":
         return self if rate == self.rate else Audio(soxr.resample(self.samples, self.rate, rate), rate)
+
+
+def checked_audio(value: object, source: str) -> Audio:
+    """A clean copy of audio from a user's code. `source` names that code in the error."""
+    if not isinstance(value, Audio):
+        raise InputError(f"{source} gave {type(value).__name__}, and should give backchat.Audio")
+    samples = np.asarray(value.samples)
+    if samples.ndim != 1:
+        raise InputError(f"{source} gave samples of shape {samples.shape}, and should give one channel")
+    if samples.dtype.kind != "f":
+        raise InputError(f"{source} gave {samples.dtype} samples, and should give floats from -1 to 1")
+    if not isinstance(value.rate, Real) or not LOWEST_RATE <= value.rate <= HIGHEST_RATE:
+        raise InputError(
+            f"{source} gave a rate of {value.rate!r}, and should give {LOWEST_RATE} to {HIGHEST_RATE} Hz"
+        )
+    return Audio(np.nan_to_num(samples).clip(-1, 1).astype(np.float32), round(value.rate))
 
 
 class Resampler:

@@ -8,7 +8,7 @@ from pywebrtc_audio import EchoCanceller
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
 
 FRAME = LISTENING_RATE // 100
-MOST_WAITING_FRAMES = 10
+MAX_WAITING_FRAMES = 10
 LONGEST_ECHO_FRAMES = 200
 LEVEL_FRAMES, FEWEST_LEVELS = 100, 50
 SOUNDING = 0.01
@@ -46,7 +46,7 @@ class EchoFilter:
         self._heard.extend(heard)
         near, far = self._heard.frames, self._played.frames
         cleaned = [silence(0)]
-        while near and (far or len(near) > MOST_WAITING_FRAMES):
+        while near and (far or len(near) > MAX_WAITING_FRAMES):
             cleaned.append(self._cancel(near.pop(0), far.pop(0) if far else silence(FRAME)))
             self._follow_drift()
         return Audio(np.concatenate(cleaned), LISTENING_RATE)

@@ -22,7 +22,7 @@ from backchat.config.loading import read_toml
 from backchat.config.settings import Settings, TtsSettings
 from backchat.errors import BackchatError, InputError
 from backchat.pipeline.interfaces import Voice
-from backchat.pipeline.line import render_line
+from backchat.pipeline.output.line import render_line
 
 # A bar is a pause, and an exclamation mark at the start speaks over the reply before.
 LINES = (

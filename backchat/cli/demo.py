@@ -17,7 +17,7 @@ from backchat.audio_io.files import FILE_RATE, AudioWriter, VirtualLoudspeaker
 from backchat.cli.display import notify, open_display
 from backchat.cli.talk import follow
 from backchat.config.settings import Settings, TtsSettings
-from backchat.pipeline.line import render_line
+from backchat.pipeline.output.line import render_line
 
 CALLER_VOICE = "en_US-john-medium"
 # Each line, and whether it is spoken over the reply to the line before.

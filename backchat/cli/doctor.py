@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from backchat.agent.listener import Ears
+from backchat.agent.runtime.engines import InputEngines
 from backchat.assembly.budget import OverBudget
 from backchat.assembly.estimate import stages_of
 from backchat.assembly.loader import Loader, open_loader
@@ -19,15 +19,16 @@ from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.cli.display import notify
 from backchat.config.settings import Settings, TtsSettings
 from backchat.errors import BackchatError, InputError, first_cause
-from backchat.pipeline.gate import Deadline
-from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, Forced, Message
-from backchat.pipeline.line import play_line, render_line, speaking
-from backchat.pipeline.speech import Speech
-from backchat.pipeline.word_errors import word_errors, words_of
+from backchat.pipeline.chat import Message
+from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, ForcedFrame
+from backchat.pipeline.output.line import play_line, render_line, speaking
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.text.word_errors import word_errors, words_of
+from backchat.pipeline.voice.speech import Speech
 
 SENTENCE = "Please bring me a cup of coffee and some water before we leave the house."
 QUESTION = "What is the capital of France?"
-MOST_WRONG = 0.3
+MAX_WRONG = 0.3
 ANSWER_SECONDS = 5
 
 
@@ -44,7 +45,7 @@ async def doctor(settings: Settings) -> int:
         if settings.duplex.mode != "alone":
             await checkup.run("llm", checkup.llm)
             await checkup.run("tts", checkup.voice)
-            await checkup.run("asr", checkup.ears)
+            await checkup.run("asr", checkup.input_engines)
         if settings.duplex.mode != "off":
             await checkup.run("duplex", checkup.duplex)
     return checkup.status
@@ -57,7 +58,7 @@ class _Checkup:
         self._settings = settings
         self._loader = loader
         self._spoken: Audio | None = None
-        self._ears: Ears | None = None
+        self._input_engines: InputEngines | None = None
 
     async def run(self, name: str, check: Callable[[], Awaitable[str]], optional: bool = False) -> None:
         try:
@@ -126,9 +127,9 @@ class _Checkup:
         factor = pieces[-1][0] / self._spoken.seconds
         return f"{voice}: first audio after {pieces[0][0] * 1000:.0f} ms; real-time factor {factor:.2f}"
 
-    async def ears(self) -> str:
-        self._ears = await self._loader.ears()
-        loaded = f"Whisper, Silero and {'Smart Turn' if self._ears.turn_model else 'no turn model'}"
+    async def input_engines(self) -> str:
+        self._input_engines = await self._loader.input_engines()
+        loaded = f"Whisper, Silero and {'Smart Turn' if self._input_engines.turn_model else 'no turn model'}"
         if self._spoken is None or self._settings.asr.language != "en":
             return f"{loaded}: loaded, with no sentence in this language to try"
         return f"{loaded}: {await self._transcribe(self._spoken, SENTENCE, 'tts.model')}"
@@ -144,7 +145,9 @@ class _Checkup:
         began = time.perf_counter()
         with closing(model.stream()) as stream:
             quiet = silence(DUPLEX_FRAME)
-            frames = [await (stream.step(f, None) if alone else stream.step(quiet, Forced(f))) for f in given]
+            frames = [
+                await (stream.step(f, None) if alone else stream.step(quiet, ForcedFrame(f))) for f in given
+            ]
         step = (time.perf_counter() - began) / len(frames)
         timing = (
             f"{model}: {step * 1000:.0f} ms a step; real-time factor {step * DUPLEX_RATE / DUPLEX_FRAME:.2f}"
@@ -156,14 +159,14 @@ class _Checkup:
         return f"{timing}; {await self._transcribe(said, expected, 'duplex.model', timing)}"
 
     async def _transcribe(self, audio: Audio, expected: str, suspect: str, so_far: str = "Whisper") -> str:
-        ears = self._ears or await self._loader.ears()
+        input_engines = self._input_engines or await self._loader.input_engines()
         samples = np.pad(audio.resampled(LISTENING_RATE).samples, LISTENING_RATE // 3)
         began = time.perf_counter()
-        heard = await ears.recogniser.transcribe(samples, (), Deadline.now())
+        heard = await input_engines.recogniser.transcribe(samples, (), Deadline.now())
         errors, count = word_errors(expected, heard), len(words_of(expected))
         took = f"{(time.perf_counter() - began) * 1000:.0f} ms"
         result = f"{errors} word errors in {count} words, transcribed in {took} as {heard!r}"
-        if errors > MOST_WRONG * count:
+        if errors > MAX_WRONG * count:
             raise BackchatError(f"{so_far}: {result}. Check {suspect} and asr.model.")
         return result
 

@@ -9,8 +9,8 @@ from backchat.audio_io.sound_card import CardLoudspeaker
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
 from backchat.errors import InputError
-from backchat.pipeline.line import play_line, render_line, speaking
-from backchat.pipeline.speakable import SpeakableText
+from backchat.pipeline.output.line import play_line, render_line, speaking
+from backchat.pipeline.text.speakable import SpeakableText
 
 
 async def say(settings: Settings, text: str, output_file: Path | None) -> None:

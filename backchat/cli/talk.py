@@ -38,7 +38,7 @@ async def talk(
         engines = await loader.engines(listen=not typed)
         recorder = Recorder(record, "talk", engines) if record else None
         async with (
-            open_conversation(engines, route.open, witness=recorder) as conversation,
+            open_conversation(engines, route.open, observer=recorder) as conversation,
             asyncio.TaskGroup() as tasks,
         ):
             typist, keys = _Typist(conversation), None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from backchat.engines.llama import library
+from backchat.engines.llm.llama import library
 
 MAIN = "cpu"
 

@@ -10,7 +10,7 @@ import onnxruntime
 import psutil
 
 from backchat.config.settings import LlamaSettings
-from backchat.engines.llama.library import gpu_backend
+from backchat.engines.llm.llama.library import gpu_backend
 from backchat.engines.onnx_session import CUDA
 from backchat.errors import InputError, Notify
 

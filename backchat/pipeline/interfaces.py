@@ -4,134 +4,59 @@ Cancelling a call withdraws its work from the engine.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backchat.audio_io.audio import Samples
 from backchat.config.settings import LlmSettings
-from backchat.errors import PromptTooLong
-from backchat.pipeline.actions import Action, Call
-from backchat.pipeline.gate import Deadline
+from backchat.pipeline.channel import Bound
+from backchat.pipeline.chat import (
+    PLAIN,
+    GenerationOptions,
+    LlmChunk,
+    Message,
+    PunctuationOdds,
+    TextOrChat,
+)
 from backchat.pipeline.graph import Flow
-from backchat.pipeline.speech import Speech
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.voice.speech import Speech
 
-VAD_FRAME = 512
-"""Samples in each frame that a voice detector is given: 32 ms."""
+SPEECH_BOUND = Bound(0.5, lambda speech: speech.audio.seconds)
+"""How much speech may wait between two stages."""
 DUPLEX_RATE = 24_000
 DUPLEX_FRAME = 1920
 """Samples in each step of a duplex model: 80 ms."""
-
-
-@dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant"]
-    text: str
-    calls: tuple[Call, ...] = ()
-    """What the assistant did, after saying `text`."""
-    words: str = field(default="", compare=False)
-    """What the speaker said, if `text` also tells who that was."""
-
-
-@dataclass(frozen=True)
-class Options:
-    """What one reply may do. All `actions` are described to the model, so that its prompt stays warm."""
-
-    actions: tuple[Action, ...] = ()
-    allowed: tuple[str, ...] | None = None
-    """The names of the actions that may be called now, if not all."""
-    required: bool = False
-    """Whether one of them must be."""
-    max_tokens: int | None = None
-    """A limit below `llm.max_tokens`."""
-
-
-PLAIN = Options()
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What a reply has cost so far."""
-
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    prefill_seconds: float = 0.0
-    generation_seconds: float = 0.0
-    ran_out: bool = False
-    """Whether the token limit ended it."""
-
-
-Written = str | Call | Usage
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How likely an LLM finds it that a turn's last word is followed by a closing mark, and by a comma."""
-
-    stop: float
-    comma: float
-
-
-def alternating(messages: Sequence[Message]) -> list[Message]:
-    """Without empty messages, and with neighbours of one role joined, as chat templates demand.
-
-    Nothing is joined to the end of a message with calls, since their results come between.
-    """
-    merged: list[Message] = []
-    joint = " "
-    for message in messages:
-        if not (text := message.text.strip()) and not message.calls:
-            continue
-        if message.role == "assistant" and all(earlier.role == "system" for earlier in merged):
-            merged.append(Message("user", "..."))  # the character spoke first
-        if merged and merged[-1].role == message.role and not merged[-1].calls:
-            text = f"{merged.pop().text}{joint}{text}".rstrip()
-        merged.append(Message(message.role, text, message.calls))
-        joint = "\n" if message.text.endswith("\n") else " "
-    return merged
-
-
-def check_room(tokens: int, settings: LlmSettings, *, preparing: bool = False) -> None:
-    """While preparing, room is also kept for the user's next turn, so old turns leave between replies."""
-    room = settings.context - settings.max_tokens
-    if tokens + (min(room // 4, 128) if preparing else 0) > room:
-        raise PromptTooLong(
-            f"the prompt needs {tokens} tokens, but only {room} fit beside the reply: "
-            "shorten it, raise llm.context or lower llm.max_tokens"
-        )
 
 
 class LanguageModel(Protocol):
     """Both calls raise `PromptTooLong` if the messages leave no room for a reply."""
 
     async def generate(
-        self, messages: Sequence[Message], deadline: Deadline, options: Options = PLAIN
-    ) -> AsyncIterator[Written]:
+        self, messages: Sequence[Message], deadline: Deadline, options: GenerationOptions = PLAIN
+    ) -> AsyncIterator[LlmChunk]:
         """The reply's text and valid calls, written only as fast as they are read.
 
         Each is preceded by the usage so far, and the whole usage comes last.
         """
 
-    async def prepare(self, messages: Sequence[Message], options: Options = PLAIN) -> None:
+    async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
         """Get ready, when there is nothing more urgent, for a user's turn after these messages."""
 
-    async def weigh_ending(self, text: str, deadline: Deadline) -> Ending | None:
+    async def score_punctuation(self, text: str, deadline: Deadline) -> PunctuationOdds | None:
         """None if this model cannot tell."""
-
-
-Prompt = str | Sequence[Message]
-"""Raw text to go on from, or a chat."""
 
 
 class TextModel(Protocol):
     """The LLM outside a conversation."""
 
-    async def write(self, prompt: Prompt, settings: LlmSettings) -> AsyncGenerator[Written, None]:
+    async def write(self, prompt: TextOrChat, settings: LlmSettings) -> AsyncGenerator[LlmChunk, None]:
         """Like `LanguageModel.generate`, with the sampling and token limit of `settings`."""
 
-    async def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    async def logits(self, prompt: TextOrChat) -> NDArray[np.float32]:
         """The scores of the token that comes next."""
 
 
@@ -160,7 +85,7 @@ class VoiceDetector(Protocol):
 
 
 @dataclass(frozen=True)
-class Forced:
+class ForcedFrame:
     """A frame that a duplex model must say, with the words that begin in it."""
 
     samples: Samples
@@ -177,7 +102,7 @@ class DuplexFrame:
 
 
 class DuplexStream(Protocol):
-    async def step(self, heard: Samples, forced: Forced | None) -> DuplexFrame:
+    async def step(self, heard: Samples, forced: ForcedFrame | None) -> DuplexFrame:
         """One frame in and one out. The frame that comes out is the one begun a step earlier."""
 
     def reset(self) -> None: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import zip_longest
 
-from backchat.pipeline.word_errors import word_errors, words_of
+from backchat.pipeline.text.word_errors import word_errors, words_of
 from backchat.recording.exchanges import Exchange
 
 Pair = tuple[Exchange | None, Exchange | None]

@@ -6,14 +6,15 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from backchat.agent import inbox
+from backchat.agent.messages import commands, observations
 from backchat.audio_io.audio import LISTENING_RATE, Audio
 from backchat.errors import InputError
 from backchat.events import Event
 from backchat.recording import manifest
+from backchat.recording.tags import TAGS
 from backchat.recording.tracks import Stream, TrackFile
 
-MOST_OPEN_VOICES = 64
+MAX_OPEN_VOICES = 64
 
 
 def make_folder(path: Path, *, empty: bool) -> None:
@@ -41,16 +42,16 @@ class FolderWriter:
         self._microphones_opened = 0
         self._track(manifest.LOUDSPEAKER, manifest.LOUDSPEAKER_RATE)
 
-    def observed(self, t: float, seen: inbox.Observation) -> None:
-        _write(self._inbox, {"t": t, "type": type(seen).__name__, **_plain(seen)})
-        if isinstance(seen, inbox.MicrophoneOpened) and seen.microphone not in self._microphones:
+    def observed(self, t: float, seen: observations.Observation) -> None:
+        _write(self._inbox, {"t": t, "type": TAGS[type(seen)], **_plain(seen)})
+        if isinstance(seen, commands.OpenMicrophone) and seen.microphone not in self._microphones:
             self._microphones_opened += 1
             name = self._microphones[seen.microphone] = manifest.microphone_file(self._microphones_opened)
             self._track(name, LISTENING_RATE)
-        elif isinstance(seen, inbox.MicrophoneClosed):
+        elif isinstance(seen, commands.CloseMicrophone):
             self._close_track(self._microphones.pop(seen.microphone))
         elif (
-            isinstance(seen, inbox.CharacterClosed)
+            isinstance(seen, commands.CloseCharacter)
             and (manifest.LOUDSPEAKER, seen.character) in self._streams
         ):
             self._streams.pop((manifest.LOUDSPEAKER, seen.character)).finish()
@@ -108,7 +109,7 @@ class FolderWriter:
         name = f"voice/{reply}.wav"
         track = self._track(name, audio.rate)
         voices = [other for other in self._tracks if other.startswith("voice/")]
-        for oldest in voices[:-MOST_OPEN_VOICES]:
+        for oldest in voices[:-MAX_OPEN_VOICES]:
             self._close_track(oldest)
         self._tracks[name] = self._tracks.pop(name)  # it is now the newest
         first = track.length
@@ -127,7 +128,9 @@ class FolderWriter:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return {
+            field.metadata.get("alias", field.name): getattr(value, field.name) for field in fields(value)
+        }
     return value.tolist()  # a custom stage may time its words in numpy's numbers
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
-from backchat.agent.core import REVISION
+from backchat.agent.core.core import REVISION
 from backchat.config.loading import FIELDS, SECRETS, given_in, in_sections, value_in, with_values
 from backchat.config.settings import Sampling, Settings
 from backchat.errors import InputError

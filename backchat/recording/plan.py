@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from backchat import events
-from backchat.agent import inbox, signals
-from backchat.agent.ledger import Decision
+from backchat.agent.core.state import Decision
+from backchat.agent.messages import commands, observations, signals
 from backchat.recording.manifest import DECIDING
 from backchat.recording.reader import Damaged, Recording
 from backchat.recording.replay import fold
 
 PRE_ROLL = 0.2
 LONGEST_PAUSE = 1.5
-WithPersona = inbox.CharacterOpened | inbox.CharacterChanged | inbox.ReplyAsked
-_OF_A_MICROPHONE = inbox.MicrophoneOpened | inbox.TurnEnded | inbox.TurnAbandoned
+WithPersona = commands.OpenCharacter | commands.UpdateCharacter | commands.RequestReply
+_OF_A_MICROPHONE = commands.OpenMicrophone | commands.EndTurn | commands.AbandonTurn
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Happenings:
 
     def note(self, t: float, decision: Decision) -> None:
         match decision:
-            case signals.ReplyBegun():
+            case signals.ReplyCommitted():
                 self.replies[decision.reply] = ReplyTimes(decision.reply, decision.character, t)
                 self.ids["reply"].append(decision.entry)
             case events.ReplyStarted():
@@ -73,7 +73,7 @@ class Act:
 
 class Plan:
     def __init__(self, recording: Recording, until: float) -> None:
-        self.requests: list[tuple[float, inbox.Request]] = []
+        self.requests: list[tuple[float, commands.Command]] = []
         self.happenings = Happenings()
         self._speech: list[Act] = []
         self._speaking: dict[str, Act] = {}
@@ -95,26 +95,26 @@ class Plan:
             if isinstance(request, WithPersona) and request.persona and request.persona.instructions == old:
                 self.requests[at] = t, replace(request, persona=replace(request.persona, instructions=new))
 
-    def _read(self, t: float, seen: inbox.Observation, decisions: list[Decision]) -> None:
+    def _read(self, t: float, seen: observations.Observation, decisions: list[Decision]) -> None:
         self.end = t
         for decision in decisions:
             self.happenings.note(t, decision)
             if isinstance(decision, signals.TurnClosed):
                 self._speaking.pop(decision.microphone, None)
-        if isinstance(seen, inbox.GapPassed):
+        if isinstance(seen, observations.GapPassed):
             self._offsets[seen.microphone] = seen.offset
-        elif isinstance(seen, inbox.FrameHeard):
+        elif isinstance(seen, observations.FrameHeard):
             self._hear(seen, decisions)
-        elif isinstance(seen, inbox.Request) and _is_repeated(seen):
+        elif isinstance(seen, commands.Command) and _is_repeated(seen):
             # Audio may have come faster than it sounds, and what followed it has to follow it again.
             after = self._positions.get(seen.microphone, 0) if isinstance(seen, _OF_A_MICROPHONE) else 0
             self.requests.append((max(t, after, self.requests[-1][0] if self.requests else 0), seen))
 
-    def _hear(self, frame: inbox.FrameHeard, decisions: list[Decision]) -> None:
+    def _hear(self, frame: observations.FrameHeard, decisions: list[Decision]) -> None:
         offset = self._offsets.get(frame.microphone, 0.0)
         now = self._positions[frame.microphone] = frame.until + offset
         for decision in decisions:
-            if isinstance(decision, signals.SpeechBegan):
+            if isinstance(decision, signals.SpeechStarted):
                 self._speaking[frame.microphone] = Act(max(0, decision.start + offset - PRE_ROLL), now)
                 self._speech.append(self._speaking[frame.microphone])
         if frame.speech_probability >= 0.5 and (act := self._speaking.get(frame.microphone)):
@@ -136,10 +136,10 @@ class Plan:
         return acts
 
 
-def _is_repeated(request: inbox.Request) -> bool:
+def _is_repeated(request: commands.Command) -> bool:
     """A running count of playback belongs to audio that will be different."""
-    is_progress = isinstance(request, inbox.PlaybackReported) and not request.final
-    return not is_progress and not isinstance(request, inbox.InputEnded)
+    is_progress = isinstance(request, commands.ReportPlayback) and not request.final
+    return not is_progress and not isinstance(request, commands.EndInput)
 
 
 def _anchor(start: float, acts: list[Act], replies: list[ReplyTimes]) -> Anchor | None:

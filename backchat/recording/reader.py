@@ -10,18 +10,19 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from backchat.agent.inbox import Observation
+from backchat.agent.messages.observations import Observation
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import LISTENING_RATE, Samples, silence
 from backchat.errors import InputError
 from backchat.events import Event
 from backchat.recording import manifest
+from backchat.recording.tags import TAGS
 
 LONGEST_LINE = 8 * 2**20
 LONGEST_SECONDS = 2 * 24 * 3600
-MOST_MICROPHONES = 256
+MAX_MICROPHONES = 256
 
-_OBSERVATIONS = {kind.__name__: TypeAdapter(kind) for kind in get_args(Observation)}
+_OBSERVATIONS = {TAGS[kind]: TypeAdapter(kind) for kind in get_args(Observation)}
 _EVENTS = {kind.type: TypeAdapter(kind) for kind in get_args(Event)}
 
 
@@ -84,7 +85,7 @@ class Recording:
     def tracks(self) -> Iterator[tuple[Track, dict[int, Track]]]:
         """The loudspeaker, and the microphones by number."""
         with ExitStack() as files:
-            names = {number: manifest.microphone_file(number) for number in range(1, MOST_MICROPHONES + 1)}
+            names = {number: manifest.microphone_file(number) for number in range(1, MAX_MICROPHONES + 1)}
             microphones = {
                 number: self._track(name, LISTENING_RATE, files)
                 for number, name in names.items()

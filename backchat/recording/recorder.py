@@ -10,9 +10,9 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from backchat.agent.inbox import Observation
-from backchat.agent.witness import Witness
-from backchat.assembly.loader import Engines
+from backchat.agent.messages.observations import Observation
+from backchat.agent.runtime.engines import Engines
+from backchat.agent.runtime.observer import Observer
 from backchat.audio_io.audio import Audio
 from backchat.errors import Notify, describe
 from backchat.events import Event
@@ -21,16 +21,15 @@ from backchat.recording.manifest import Manifest
 from backchat.threads import in_thread
 
 FLUSH_SECONDS = 0.25
-MOST_NOTES = 100_000
+MAX_NOTES = 100_000
 PATIENCE = 1.5
 
 
-class Recorder(Witness):
+class Recorder(Observer):
     def __init__(self, path: Path, source: str, engines: Engines, notify: Notify | None = None) -> None:
         """If writing fails, the conversation is told, and so is `notify`."""
         self.path = path
-        has_turn_model = bool(engines.ears and engines.ears.turn_model)
-        self._manifest = Manifest.of(source, engines.settings, engines.identities, has_turn_model)
+        self._manifest = Manifest.of(source, engines.settings, engines.identities, engines.has_turn_model)
         self._notify = notify
         self._notes: deque[Callable[[FolderWriter], None]] = deque()
         self._taking_notes = True
@@ -78,7 +77,7 @@ class Recorder(Witness):
         self._note(lambda writer: writer.traced(t, stage, kept))
 
     def _note(self, note: Callable[[FolderWriter], None]) -> None:
-        if len(self._notes) >= MOST_NOTES:
+        if len(self._notes) >= MAX_NOTES:
             self._taking_notes, self._overrun = False, True
         if self._taking_notes:
             self._notes.append(note)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from backchat.agent import inbox
-from backchat.agent.witness import Witness
+from backchat.agent.messages import commands
+from backchat.agent.runtime.observer import Observer
 from backchat.assembly.loader import open_loader
 from backchat.config.loading import given_in, value_in
 from backchat.config.settings import Settings
@@ -65,10 +65,10 @@ async def compare_with_rerun(
 
     async with open_loader(settings, notify) as loader:
         engines = await loader.engines(
-            listen=any(isinstance(request, inbox.MicrophoneOpened) for request in requests),
+            listen=any(isinstance(request, commands.OpenMicrophone) for request in requests),
             optional_voices=sorted(filter(None, voices)) if trust else (),
         )
         await rerun(
-            recording, plan, engines, emit, Recorder(record, "rerun", engines) if record else Witness()
+            recording, plan, engines, emit, Recorder(record, "rerun", engines) if record else Observer()
         )
     return Comparison(old, exchanges_in(happened))

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from backchat.agent.core import REVISION, Core
-from backchat.agent.inbox import Observation
-from backchat.agent.ledger import Decision
-from backchat.agent.signals import Signal
+from backchat.agent.core.core import REVISION, Core
+from backchat.agent.core.state import Decision
+from backchat.agent.messages.observations import Observation
+from backchat.agent.messages.signals import Signal
 from backchat.config.loading import value_in
 from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.events import Event
 from backchat.recording.manifest import DECIDING, EVENTS
 from backchat.recording.reader import Damaged, Recording
+from backchat.recording.tags import TAGS
 
 LONGEST_SHOWN = 300
 
@@ -38,7 +39,7 @@ def fold(recording: Recording, settings: Settings) -> Iterator[tuple[float, Obse
         try:
             yield t, seen, core.step(t, seen)
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError):
-            raise Damaged(f"its {type(seen).__name__} makes no sense after what came before") from None
+            raise Damaged(f"its {TAGS[type(seen)]} makes no sense after what came before") from None
 
 
 class Replay:

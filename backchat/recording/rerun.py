@@ -6,23 +6,23 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from backchat.agent import inbox
-from backchat.agent.ledger import Decision
-from backchat.agent.listener import Mark
-from backchat.agent.persona import Persona
-from backchat.agent.reply import Mouth
-from backchat.agent.runner import Runner
-from backchat.agent.witness import Witness
-from backchat.assembly.loader import Engines
+from backchat.agent.core.state import Decision
+from backchat.agent.messages import commands, observations
+from backchat.agent.messages.persona import Persona
+from backchat.agent.runtime.engines import Engines
+from backchat.agent.runtime.generation import ReplyEngines
+from backchat.agent.runtime.listener import Mark
+from backchat.agent.runtime.observer import Observer
+from backchat.agent.runtime.runner import Runner
 from backchat.audio_io.audio import LISTENING_RATE, Audio, silence
 from backchat.audio_io.devices import BLOCK_SECONDS, BLOCKS_PER_SECOND, Pacer
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.errors import InputError
 from backchat.events import Event
 from backchat.pipeline.actions import check_actions
-from backchat.pipeline.duplex import DuplexOutput
-from backchat.pipeline.playout import Playout
-from backchat.pipeline.reports import Trouble
+from backchat.pipeline.output.duplex import DuplexOutput
+from backchat.pipeline.output.playout import Playout
+from backchat.pipeline.output.reports import NoticeRaised
 from backchat.recording.plan import Act, Anchor, Happenings, Plan, ReplyTimes, WithPersona
 from backchat.recording.reader import Recording, Track
 
@@ -46,11 +46,11 @@ class _Microphone:
 
 
 async def rerun(
-    recording: Recording, plan: Plan, engines: Engines, emit: Callable[[Event], None], witness: Witness
+    recording: Recording, plan: Plan, engines: Engines, emit: Callable[[Event], None], observer: Observer
 ) -> None:
     async with AsyncExitStack() as scope:
         _, tracks = scope.enter_context(recording.tracks())
-        performance = _Performance(plan, tracks, engines, emit, witness, scope)
+        performance = _Performance(plan, tracks, engines, emit, observer, scope)
         runner = performance.runner
         try:
             runner.spawn(performance.run())
@@ -67,7 +67,7 @@ class _Performance:
         tracks: dict[int, Track],
         engines: Engines,
         emit: Callable[[Event], None],
-        witness: Witness,
+        observer: Observer,
         scope: AsyncExitStack,
     ) -> None:
         def tell(event: Event) -> None:
@@ -75,8 +75,8 @@ class _Performance:
             emit(event)
 
         settings = engines.settings
-        mouth = Mouth.of(settings, engines.llm, engines.voices)
-        self.runner = Runner(settings, engines.ears, mouth, tell, self._note, witness)
+        mouth = ReplyEngines.of(settings, engines.llm, engines.voices)
+        self.runner = Runner(settings, engines.input_engines, mouth, tell, self._note, observer)
         self._plan = plan
         self._tracks = tracks
         self._engines = engines
@@ -109,10 +109,10 @@ class _Performance:
             if self._is_quiet() and not is_left_to_hear:
                 break
             await self._let_block_pass(recorded=True)
-        self.runner.post(inbox.Stopped())
+        self.runner.post(commands.Stop())
         for name in list(self._microphones):
             self.runner.remove_microphone(name)
-        self.runner.post(inbox.InputEnded())
+        self.runner.post(commands.EndInput())
 
     async def _wait_for(self, act: Act) -> None:
         """Meanwhile the recording plays on up to the act, in case it holds speech that was missed before."""
@@ -131,7 +131,7 @@ class _Performance:
             return anchor.during or now >= reply.done + anchor.offset
         if not anchor.during or reply.started is None:
             return False
-        state = self.runner.core.ledger.replies.get(reply.id)
+        state = self.runner.core.state.replies.get(reply.id)
         is_ending = state and state.ended and state.position >= state.script.seconds - LAST_CHANCE
         return bool(is_ending) or now >= reply.started + anchor.offset
 
@@ -164,38 +164,38 @@ class _Performance:
         if self._duplex:
             await self._duplex.hear(Audio(mixed, LISTENING_RATE))
 
-    async def _repeat(self, request: inbox.Request) -> None:
+    async def _repeat(self, request: commands.Command) -> None:
         runner = self.runner
         if isinstance(request, WithPersona) and request.persona:
             request = replace(request, persona=self._checked(request.persona))
         match request:
-            case inbox.CharacterOpened():
+            case commands.OpenCharacter():
                 runner.add_character(request, self._output(request.character))
-            case inbox.CharacterClosed():
+            case commands.CloseCharacter():
                 runner.remove_character(request.character)
-            case inbox.MicrophoneOpened() if request.microphone not in self._microphones:
+            case commands.OpenMicrophone() if request.microphone not in self._microphones:
                 self._microphones_opened += 1
                 microphone = _Microphone(
                     self._tracks.get(self._microphones_opened, Track(None, LISTENING_RATE))
                 )
-                microphone.queue.put_nowait(inbox.GapPassed(request.microphone, runner.clock()))
+                microphone.queue.put_nowait(observations.GapPassed(request.microphone, runner.clock()))
                 self._microphones[request.microphone] = microphone
                 runner.add_microphone(request, microphone)
-            case inbox.MicrophoneOpened() | inbox.TurnEnded() | inbox.TurnAbandoned():
+            case commands.OpenMicrophone() | commands.EndTurn() | commands.AbandonTurn():
                 self._microphones[request.microphone].queue.put_nowait(request)
                 await self._microphones[request.microphone].queue.join()
-            case inbox.MicrophoneClosed():
+            case commands.CloseMicrophone():
                 runner.remove_microphone(request.microphone)
                 del self._microphones[request.microphone]
-            case inbox.ReplyAsked() if self._engines.llm is None:
+            case commands.RequestReply() if self._engines.llm is None:
                 raise InputError("the recording has typed turns, which Moshi alone cannot read")
-            case inbox.ActionAnswered():
+            case commands.AnswerAction():
                 runner.post(replace(request, call=self._new_id(request.call)))
-            case inbox.EntryRemoved():
+            case commands.RemoveEntry():
                 runner.post(replace(request, entry=self._new_id(request.entry)))
-            case inbox.EntryAdded(before=str(before)):
+            case commands.AddEntry(before=str(before)):
                 runner.post(replace(request, before=self._new_id(before)))
-            case inbox.PlaybackReported():
+            case commands.ReportPlayback():
                 twins = dict(zip(self._plan.happenings.replies, self._live.replies, strict=False))
                 runner.post(replace(request, reply=twins.get(request.reply, 0)))
             case _:
@@ -214,13 +214,13 @@ class _Performance:
         if persona.voice is None or (voices and persona.voice in voices.names):
             return persona
         self.runner.post(
-            Trouble(f"the voice {persona.voice[:80]!r} is not loaded, so the default one speaks")
+            NoticeRaised(f"the voice {persona.voice[:80]!r} is not loaded, so the default one speaks")
         )
         return replace(persona, voice=None)
 
     def _output(self, character: str) -> Playout:
         settings, loudspeaker = self._engines.settings, VirtualLoudspeaker()
-        loudspeaker.tap = partial(self.runner.witness.played, character)
+        loudspeaker.tap = partial(self.runner.observer.played, character)
         if self._engines.duplex and self._duplex is None:
             stream = self._scope.enter_context(closing(self._engines.duplex.stream()))
             self._duplex = DuplexOutput(character, stream, loudspeaker, settings, live_input=True)

@@ -13,15 +13,15 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request
 
 from backchat.config.settings import Settings
-from backchat.errors import Refusal
-from backchat.pipeline.gate import Gate
+from backchat.errors import ProtocolError
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.server import access, wire
+from backchat.server.client import Services
 from backchat.server.connection import FAREWELL_SECONDS, Endpoint
 from backchat.server.metrics import Metrics
 from backchat.server.npc.endpoint import NpcEndpoint
 from backchat.server.npc.sheets import CharacterFile
 from backchat.server.realtime.endpoint import RealtimeEndpoint
-from backchat.server.session import Services
 from backchat.server.transport import Socket
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
@@ -68,7 +68,7 @@ class Server:
             return "draining"
         if not self._endpoints:
             return "loading"
-        return "stuck" if Gate.longest_call() > self._longest_call else "ok"
+        return "stuck" if ComputeScheduler.longest_call() > self._longest_call else "ok"
 
     @asynccontextmanager
     async def serving(self, services: Services, characters: CharacterFile) -> AsyncIterator[None]:
@@ -119,12 +119,12 @@ class Server:
         with suppress(ConnectionClosed, TimeoutError):
             try:
                 if len(self._callers) >= most:
-                    raise Refusal(
+                    raise ProtocolError(
                         "capacity", f"the server has {most} callers already (server.max_connections)"
                     )
                 with self._counting(socket, endpoint.protocol):
                     await endpoint.serve(socket, request)
-            except Refusal as refusal:
+            except ProtocolError as refusal:
                 self.metrics.refused.labels("capacity").inc()
                 await socket.send(wire.write(endpoint.error(refusal)))
                 await socket.close(CloseCode.TRY_AGAIN_LATER, "the server is full")

@@ -19,7 +19,7 @@ from backchat.server import access
 from backchat.server.app import Document, Server
 
 # Ray's proxy reads a client however far behind we are, so a flood has to be cut off here.
-MOST_UNREAD_BYTES = 32 * 2**20
+MAX_UNREAD_BYTES = 32 * 2**20
 _OVERHEAD_BYTES = 256
 _NO_WEBSOCKET = Document("Connect with a websocket.\n", HTTPStatus.UPGRADE_REQUIRED)
 
@@ -39,7 +39,7 @@ class _Socket:
                 self._unread.append(message)
                 self._unread_bytes += len(message) + _OVERHEAD_BYTES
                 self._changed.set()
-                if self._unread_bytes > MOST_UNREAD_BYTES:
+                if self._unread_bytes > MAX_UNREAD_BYTES:
                     await self.close(CloseCode.POLICY_VIOLATION, "messages come faster than they are read")
                     return
         finally:

@@ -9,10 +9,10 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 from websockets.http11 import Request
 
-from backchat.agent import inbox
-from backchat.errors import Refusal
+from backchat.agent.messages import commands
+from backchat.errors import ProtocolError
 from backchat.server import wire
-from backchat.server.session import Session
+from backchat.server.client import Client
 from backchat.server.transport import Socket
 
 FAREWELL_SECONDS = 1.0
@@ -24,7 +24,7 @@ class Endpoint(Protocol):
 
     async def serve(self, socket: Socket, request: Request) -> None: ...
 
-    def error(self, refusal: Refusal) -> wire.Json:
+    def error(self, refusal: ProtocolError) -> wire.Json:
         """The refusal of a whole socket, in this protocol's words."""
 
     async def close(self) -> None: ...
@@ -45,7 +45,7 @@ async def next_message(socket: Socket, closing: asyncio.Event) -> str | bytes:
 
 
 async def converse(
-    socket: Socket, session: Session, closing: asyncio.Event, first: str | bytes | None = None
+    socket: Socket, session: Client, closing: asyncio.Event, first: str | bytes | None = None
 ) -> None:
     """Returns when the socket has closed. Once `closing` is set, the replies under way may still end."""
     settings, runner = session.settings.server, session.runner
@@ -60,9 +60,9 @@ async def converse(
 
     async def drain() -> None:
         await closing.wait()
-        runner.post(inbox.InputEnded())
+        runner.post(commands.EndInput())
         await asyncio.sleep(settings.drain)
-        runner.post(inbox.Stopped())
+        runner.post(commands.Stop())
 
     writing = asyncio.create_task(session.outbox.deliver(socket, settings.patience))
     watching = asyncio.create_task(socket.wait_closed())

@@ -14,8 +14,8 @@ from backchat.recording.folder import make_folder
 from backchat.recording.manifest import seeded
 from backchat.recording.recorder import Recorder
 from backchat.server.app import Server
+from backchat.server.client import Services
 from backchat.server.npc.sheets import TAVERN, CharacterFile
-from backchat.server.session import Services
 
 
 @asynccontextmanager
@@ -42,6 +42,6 @@ async def hosting(
         services = Services(engines, server.metrics, store=store)
         if record:
             recorder = partial(Recorder.inside, record, engines=engines, notify=notify)
-            services = replace(services, witness=recorder)
+            services = replace(services, observer=recorder)
         async with server.serving(services, characters):
             yield

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
-from backchat.agent import inbox
-from backchat.agent.listener import Mark
+from backchat.agent.messages import commands, observations
+from backchat.agent.runtime.listener import Mark
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio, silence
-from backchat.errors import Refusal
+from backchat.errors import ProtocolError
 
 # Anything shorter is the network's jitter.
 SHORTEST_GAP = 0.25
@@ -60,7 +60,7 @@ class SocketMicrophone:
         self._debt = max(0.0, self._debt - (now - self._fed_at) * self._catch_up)
         self._fed_at = now
         if max(self._debt, self._backlog) + seconds > self._most_ahead:
-            raise Refusal(
+            raise ProtocolError(
                 "audio_too_fast",
                 f"audio is dropped while it is over {self._most_ahead:g} s ahead: check its sample rate",
             )
@@ -68,7 +68,7 @@ class SocketMicrophone:
         offset = max(0.0, now - seconds - self.seconds)
         if self._offset is None or offset > self._offset + SHORTEST_GAP:
             self._offset = offset
-            self._queue.put_nowait(inbox.GapPassed(self.name, offset))
+            self._queue.put_nowait(observations.GapPassed(self.name, offset))
         data = self._odd_byte + data
         whole = len(data) - len(data) % pcm.SAMPLE_BYTES[self.format.encoding]
         self._odd_byte = data[whole:]
@@ -78,7 +78,7 @@ class SocketMicrophone:
         return data[:whole]
 
     def mark(self, mark: Mark) -> None:
-        if not isinstance(mark, inbox.MicrophoneOpened):
+        if not isinstance(mark, commands.OpenMicrophone):
             self._odd_byte = b""
         self._queue.put_nowait(mark)
 
@@ -93,7 +93,7 @@ class SocketMicrophone:
                 async with asyncio.timeout(self.patience if rate else None):
                     item = await self._queue.get()
             except TimeoutError:
-                self._queue.put_nowait(inbox.TurnEnded(self.name))
+                self._queue.put_nowait(commands.EndTurn(self.name))
                 continue
             if isinstance(item, tuple):
                 data, form = item
@@ -104,7 +104,7 @@ class SocketMicrophone:
                     self._backlog -= audio.seconds
                     yield audio
             else:
-                if rate and isinstance(item, inbox.TurnEnded | inbox.TurnAbandoned):
+                if rate and isinstance(item, commands.EndTurn | commands.AbandonTurn):
                     self.seconds += FLUSH_SECONDS
                     self.padding += FLUSH_SECONDS
                     yield Audio(silence(round(FLUSH_SECONDS * rate)), rate)

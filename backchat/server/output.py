@@ -12,9 +12,9 @@ import numpy as np
 
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio, Resampler, Samples, silence
-from backchat.pipeline.reports import Played, Report
-from backchat.pipeline.speech import CHARACTERS_PER_SECOND, Speech, Viseme, Word, spread_words
-from backchat.pipeline.visemes import guess_visemes
+from backchat.pipeline.output.reports import Played, Report
+from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, Speech, Viseme, Word, spread_words
+from backchat.pipeline.voice.visemes import guess_visemes
 from backchat.server.microphone import Format
 from backchat.server.outbox import Outbox
 
@@ -27,11 +27,11 @@ class Sink(Protocol):
 
     def send_audio(self, reply: int, data: bytes) -> None: ...
 
-    def send_lips(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None: ...
+    def send_visemes(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None: ...
 
 
 @dataclass
-class Line:
+class OutputChannel:
     """What the outputs of one socket share."""
 
     sink: Sink
@@ -120,8 +120,10 @@ class Track:
 class SocketOutput:
     """Nothing is sent twice, so after a pause it goes on from the very sample, and not from a word."""
 
-    def __init__(self, line: Line, buffer_seconds: float, on_played: Callable[[Audio], None]) -> None:
-        self._line = line
+    def __init__(
+        self, channel: OutputChannel, buffer_seconds: float, on_played: Callable[[Audio], None]
+    ) -> None:
+        self._channel = channel
         self._buffer_seconds = buffer_seconds
         self._on_played = on_played
         self._loop = asyncio.get_running_loop()
@@ -131,10 +133,10 @@ class SocketOutput:
         self._drained = asyncio.Event()
 
     def hold(self, reply: int) -> None:
-        self._line.tracks[reply] = Track(reply, self._line.format)
+        self._channel.tracks[reply] = Track(reply, self._channel.format)
 
     async def write(self, reply: int, speech: Speech) -> None:
-        track = self._line.tracks[reply]
+        track = self._channel.tracks[reply]
         while len(track.unsent) >= self._buffer_seconds * track.format.rate:
             self._drained.clear()
             await self._drained.wait()
@@ -142,7 +144,7 @@ class SocketOutput:
         self._woken.set()
 
     def end(self, reply: int) -> None:
-        if track := self._line.tracks.get(reply):
+        if track := self._channel.tracks.get(reply):
             track.unsent = np.concatenate([track.unsent, track.resampler.flush()])
             track.ended = True
             if track.seconds_written:
@@ -151,19 +153,19 @@ class SocketOutput:
 
     def play(self, reply: int, at: float) -> None:
         self.pause()
-        self._playing = self._line.tracks[reply]
-        self._line.playing.add(self._playing)
+        self._playing = self._channel.tracks[reply]
+        self._channel.playing.add(self._playing)
         self._ticked_at = self._loop.time()
         self._woken.set()
 
     def pause(self) -> None:
         track, self._playing = self._playing, None
         if track:
-            self._line.playing.discard(track)
-            self._let_time_pass(track, all_of_it=not self._line.can_pause)
+            self._channel.playing.discard(track)
+            self._let_time_pass(track, all_of_it=not self._channel.can_pause)
 
     def drop(self, reply: int) -> None:
-        if self._line.tracks.pop(reply, None) is self._playing:
+        if self._channel.tracks.pop(reply, None) is self._playing:
             self.pause()
 
     async def run(self, report: Report) -> None:
@@ -178,7 +180,7 @@ class SocketOutput:
                 self._tick(track, report)
 
     def _tick(self, track: Track, report: Report) -> None:
-        unpaced = math.isinf(self._line.lead())
+        unpaced = math.isinf(self._channel.lead())
         underruns = track.underruns
         self._let_time_pass(track)
         self._send(track)
@@ -195,12 +197,12 @@ class SocketOutput:
         self._on_played(track.advance(math.inf if all_of_it else self._ticked_at - before))
 
     def _send(self, track: Track) -> None:
-        line, width = self._line, pcm.SAMPLE_BYTES[track.format.encoding]
+        channel, width = self._channel, pcm.SAMPLE_BYTES[track.format.encoding]
         while track.lips and (track.sent or len(track.unsent)):
-            line.sink.send_lips(track.reply, *track.lips.popleft())
-        while len(track.unsent) and not line.outbox.backed_up:
-            count = int(min(line.room(track), LARGEST_FRAME)) // width
+            channel.sink.send_visemes(track.reply, *track.lips.popleft())
+        while len(track.unsent) and not channel.outbox.backed_up:
+            count = int(min(channel.room(track), LARGEST_FRAME)) // width
             if count < min(len(track.unsent), TICK_SECONDS / 2 * track.format.rate):
                 break
-            line.sink.send_audio(track.reply, pcm.encode(track.take(count), track.format.encoding))
+            channel.sink.send_audio(track.reply, pcm.encode(track.take(count), track.format.encoding))
             self._drained.set()

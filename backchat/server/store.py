@@ -65,7 +65,7 @@ class Store:
         except IntegrityError:
             return False
 
-    async def prepare(self) -> None:
+    async def prefill(self) -> None:
         # Replicas that start together race to make the tables, and the loser then finds them made.
         with suppress(BackchatError, IntegrityError):
             await self._transact(_make_tables)
@@ -102,7 +102,7 @@ async def open_store(address: str) -> AsyncIterator[Store]:
         ) from None
     try:
         store = Store(engine)
-        await store.prepare()
+        await store.prefill()
         yield store
     finally:
         await in_thread(engine.dispose)

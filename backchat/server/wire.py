@@ -7,7 +7,7 @@ from typing import Any
 import pydantic_core
 from pydantic import ValidationError
 
-from backchat.errors import Refusal
+from backchat.errors import ProtocolError
 
 LARGEST_SENT = 32 * 1024
 """Godot's buffer for a socket is 64 KiB unless a game raises it."""
@@ -20,9 +20,9 @@ def read(message: str | bytes) -> Json:
     try:
         value = _with_integers(pydantic_core.from_json(message, allow_inf_nan=False))
     except ValueError as error:
-        raise Refusal("bad_message", f"the message is not JSON: {error}") from None
+        raise ProtocolError("bad_message", f"the message is not JSON: {error}") from None
     if not isinstance(value, dict):
-        raise Refusal("bad_message", "a message should be a JSON object with a type")
+        raise ProtocolError("bad_message", "a message should be a JSON object with a type")
     return value
 
 
@@ -43,11 +43,11 @@ def fitted(message: Json) -> str:
     return write(message)
 
 
-def refusal(error: ValidationError, about: str, code: str = "bad_message") -> Refusal:
+def refusal(error: ValidationError, about: str, code: str = "bad_message") -> ProtocolError:
     problem = error.errors(include_input=False, include_url=False)[0]
     place = ".".join(str(part)[:60] for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ")
-    return Refusal("limit" if problem["type"] in _TOO_MUCH else code, f"{about}: {place}: {reason}")
+    return ProtocolError("limit" if problem["type"] in _TOO_MUCH else code, f"{about}: {place}: {reason}")
 
 
 def _with_integers(value: Any) -> Any:

@@ -3,9 +3,9 @@
 from contextlib import asynccontextmanager
 
 from backchat.audio_io import pcm
-from tests import fakes
 from tests.clients.strict import realtime
-from tests.serving import fake_server
+from tests.support import fakes
+from tests.support.serving import fake_server
 
 MONTHS = "January February March April May June July August September October November December."
 WEATHER = {

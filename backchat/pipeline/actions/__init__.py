@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from backchat.errors import InputError
-from backchat.pipeline.actions.grammar import MOST_EXPANSION, MOST_VALUES
+from backchat.pipeline.actions.grammar import MAX_EXPANSION, MAX_VALUES
 from backchat.pipeline.actions.schema import Schema, parts_of, read_schema
 
-MOST_ACTIONS = 64
-MOST_BYTES = 32 * 1024
+MAX_ACTIONS = 64
+MAX_BYTES = 32 * 1024
 """Of all names, descriptions and schemas together."""
-MOST_PARTS = 1024
+MAX_PARTS = 1024
 """The JSON objects and arrays in all schemas together. Checking takes time for each."""
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -41,8 +41,8 @@ class Call:
 
 def check_actions(actions: Sequence[Action]) -> None:
     """Raise `InputError` for a declaration that could not be honoured."""
-    if len(actions) > MOST_ACTIONS:
-        raise InputError(f"there are {len(actions)} actions, but at most {MOST_ACTIONS} are allowed")
+    if len(actions) > MAX_ACTIONS:
+        raise InputError(f"there are {len(actions)} actions, but at most {MAX_ACTIONS} are allowed")
     names = set()
     size = parts = values = expansion = 0
     for action in actions:
@@ -54,17 +54,17 @@ def check_actions(actions: Sequence[Action]) -> None:
         try:
             parts += parts_of(action.parameters)
             size += _size_of(action)
-            if size > MOST_BYTES or parts > MOST_PARTS:
+            if size > MAX_BYTES or parts > MAX_PARTS:
                 raise InputError(
-                    f"the actions are too large: together they may take {MOST_BYTES} bytes "
-                    f"and {MOST_PARTS} JSON objects and arrays"
+                    f"the actions are too large: together they may take {MAX_BYTES} bytes "
+                    f"and {MAX_PARTS} JSON objects and arrays"
                 )
             values += action.schema.values
             expansion += action.schema.expansion
-            if values > MOST_VALUES or expansion > MOST_EXPANSION:
+            if values > MAX_VALUES or expansion > MAX_EXPANSION:
                 raise InputError(
-                    f"the actions are too large: together they may have {MOST_VALUES} values, "
-                    f"and {MOST_EXPANSION} bytes once references, enums and patterns are spelled out"
+                    f"the actions are too large: together they may have {MAX_VALUES} values, "
+                    f"and {MAX_EXPANSION} bytes once references, enums and patterns are spelled out"
                 )
         except InputError as error:
             raise InputError(f"action {action.name}: {error}") from None

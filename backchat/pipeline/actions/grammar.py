@@ -23,15 +23,15 @@ from backchat.pipeline.actions.parts import (
     listed,
     resolve,
 )
-from backchat.pipeline.actions.patterns import MOST_REPEATS, Unwritable, literal, pattern_rule, repeated
+from backchat.pipeline.actions.patterns import MAX_REPEATS, Unwritable, literal, pattern_rule, repeated
 
-MOST_VALUES = 512
+MAX_VALUES = 512
 """The parameters, items and choices of all schemas together, counting each use of a reference."""
-MOST_EXPANSION = 64 * 1024
+MAX_EXPANSION = 64 * 1024
 """The bytes of all references and enums, counted at each use. It bounds the time that reading them takes."""
 DEAR = 16
 """What a pattern's character, or one of the values that `multipleOf` allows, counts as."""
-MOST_NESTING = 32
+MAX_NESTING = 32
 LONGEST_STRING = 1000
 
 
@@ -61,14 +61,14 @@ class Grammar:
 
     def _expand(self, size: int) -> None:
         self.expansion += size
-        if self.expansion > MOST_EXPANSION:
+        if self.expansion > MAX_EXPANSION:
             raise InputError(
                 "its parameters are too large once references, enums and patterns are spelled out"
             )
 
     def _value(self, schema: Part | bool) -> str:
-        if len(self._inside) > MOST_NESTING:
-            raise InputError(f"its references are nested more than {MOST_NESTING} levels deep")
+        if len(self._inside) > MAX_NESTING:
+            raise InputError(f"its references are nested more than {MAX_NESTING} levels deep")
         self._inside.append([])
         try:
             return self._rule(schema)
@@ -95,8 +95,8 @@ class Grammar:
     def _flat(self, schema: Part | bool) -> Part:
         """The schema with what `$ref` and `allOf` add to it."""
         self.values += 1
-        if self.values > MOST_VALUES:
-            raise InputError(f"its parameters are too large: they may have {MOST_VALUES} values")
+        if self.values > MAX_VALUES:
+            raise InputError(f"its parameters are too large: they may have {MAX_VALUES} values")
         if schema is False:
             raise _Impossible("a required value allows nothing")
         if schema is True:
@@ -107,7 +107,7 @@ class Grammar:
         return flat
 
     def _follow(self, reference: str) -> Part | bool:
-        if reference in self._inside[-1] or len(self._inside[-1]) > MOST_NESTING:
+        if reference in self._inside[-1] or len(self._inside[-1]) > MAX_NESTING:
             raise InputError(f"the $ref {reference[:80]!r} goes round in a circle, or on for too long")
         target = resolve(self._document, reference)
         if sum(reference in followed for followed in self._inside) > 1:
@@ -164,8 +164,8 @@ class Grammar:
         if schema.get("multipleOf", 1) != 1:
             step = Fraction(str(schema["multipleOf"]))
             low, high = bounds(schema, step)
-            if high - low >= MOST_REPEATS:
-                raise Unwritable(f"multipleOf needs a minimum and a maximum under {MOST_REPEATS} steps apart")
+            if high - low >= MAX_REPEATS:
+                raise Unwritable(f"multipleOf needs a minimum and a maximum under {MAX_REPEATS} steps apart")
             self._expand(DEAR * max(0, high - low))
             multiples = (n * step for n in range(low, high + 1))
             values = [int(value) if value.denominator == 1 else float(value) for value in multiples]

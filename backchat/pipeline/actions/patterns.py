@@ -12,7 +12,7 @@ from backchat.errors import InputError
 _parser = importlib.import_module("re._parser")
 
 LONGEST_PATTERN = 512
-MOST_REPEATS = 256
+MAX_REPEATS = 256
 
 _ASCII = frozenset(map(chr, range(32, 127)))
 _CATEGORIES = {
@@ -38,7 +38,7 @@ def literal(text: str) -> str:
     return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\x{ord(match[0]):02x}", text) + '"'
 
 
-def repeated(rule: str, least: int, most: int | None, longest: int = MOST_REPEATS) -> str:
+def repeated(rule: str, least: int, most: int | None, longest: int = MAX_REPEATS) -> str:
     """llama.cpp spells out every repeat, and ignores an upper bound that it finds too high."""
     if least > longest or (most is not None and least > most):
         raise Unwritable(f"a least length of {least} is above the greatest, or above {longest}")
@@ -131,7 +131,7 @@ def _characters(node: Node) -> frozenset[str]:
         case "NOT_LITERAL", code:
             return _ASCII - {chr(code)}
         case "RANGE", (first, last):
-            return frozenset(map(chr, range(first, min(last, first + MOST_REPEATS) + 1)))
+            return frozenset(map(chr, range(first, min(last, first + MAX_REPEATS) + 1)))
         case "CATEGORY", category:
             return _CATEGORIES[str(category)]
         case "IN", members:

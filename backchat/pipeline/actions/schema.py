@@ -15,7 +15,7 @@ from backchat.errors import InputError
 from backchat.pipeline.actions.grammar import Grammar
 from backchat.pipeline.actions.parts import resolve, walk
 
-MOST_DEPTH = 24
+MAX_DEPTH = 24
 """JSON objects and arrays inside one another. An object's property lies two below it."""
 PATTERN_SECONDS = 0.02
 
@@ -95,13 +95,13 @@ def read_schema(text: str) -> Schema:
 def parts_of(document: Any) -> int:
     """The objects and arrays in a JSON value. It refuses one too deep for the code that recurses."""
     count, level = 0, [document]
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         level = [part for part in level if isinstance(part, dict | list | tuple)]
         if not level:
             return count
         count += len(level)
         level = [inner for part in level for inner in (part.values() if isinstance(part, dict) else part)]
-    raise InputError(f"its parameters are nested more than {MOST_DEPTH} levels deep")
+    raise InputError(f"its parameters are nested more than {MAX_DEPTH} levels deep")
 
 
 def _load(text: str) -> Any:

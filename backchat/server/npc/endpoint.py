@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from websockets.http11 import Request
 
-from backchat.errors import Refusal
+from backchat.errors import ProtocolError
 from backchat.server import wire
+from backchat.server.client import Services
 from backchat.server.connection import Endpoint, converse, next_message
 from backchat.server.npc import requests
-from backchat.server.npc.session import LARGEST_MESSAGE, NpcSession, error_message
+from backchat.server.npc.client import LARGEST_MESSAGE, NpcClient, error_message
 from backchat.server.npc.sheets import CharacterFile
-from backchat.server.session import Services
 from backchat.server.transport import Socket
 
 
@@ -33,11 +33,11 @@ class NpcEndpoint(Endpoint):
         self._settings = services.engines.settings.server
         self._file = file
         self._closing = closing
-        self._sessions: dict[NpcSession, _Held] = {}
+        self._sessions: dict[NpcClient, _Held] = {}
         self._ending: set[asyncio.Task[None]] = set()
         services.metrics.suspended.set_function(lambda: len(self._suspended()))
 
-    def error(self, refusal: Refusal) -> wire.Json:
+    def error(self, refusal: ProtocolError) -> wire.Json:
         return error_message(refusal, {})
 
     async def serve(self, socket: Socket, request: Request) -> None:
@@ -59,23 +59,23 @@ class NpcEndpoint(Endpoint):
         if self._ending:
             await asyncio.wait(self._ending)
 
-    async def _session_for(self, socket: Socket) -> tuple[NpcSession, str | bytes | None]:
+    async def _session_for(self, socket: Socket) -> tuple[NpcClient, str | bytes | None]:
         while True:
             message, fields = await next_message(socket, self._closing), {}
             try:
                 if isinstance(message, str) and len(message) <= LARGEST_MESSAGE:
                     fields = wire.read(message)
                 if fields.get("type") != requests.SessionResume.type:
-                    return NpcSession(self._services, self._file), message
+                    return NpcClient(self._services, self._file), message
                 request = requests.parse(fields)
                 if isinstance(request, requests.SessionResume):
                     return await self._resume(request), None
-            except Refusal as refusal:
+            except ProtocolError as refusal:
                 self._services.metrics.errors.labels(refusal.code).inc()
                 async with asyncio.timeout(self._settings.patience):
                     await socket.send(wire.fitted(error_message(refusal, fields)))
 
-    async def _resume(self, request: requests.SessionResume) -> NpcSession:
+    async def _resume(self, request: requests.SessionResume) -> NpcClient:
         while session := next((s for s in self._sessions if _matches(s.secret, request.secret)), None):
             held = self._sessions[session]
             if held.expiry:
@@ -86,14 +86,14 @@ class NpcEndpoint(Endpoint):
             held.socket.abort()
             await held.released.wait()
         grace = self._settings.grace
-        raise Refusal(
+        raise ProtocolError(
             "resume_failed", f"no session has that secret: one is kept for {grace:g} s (server.grace)"
         )
 
-    def _suspended(self) -> list[NpcSession]:
+    def _suspended(self) -> list[NpcClient]:
         return [session for session, held in self._sessions.items() if held.expiry]
 
-    def _end_after(self, session: NpcSession, seconds: float) -> None:
+    def _end_after(self, session: NpcClient, seconds: float) -> None:
         async def end() -> None:
             await asyncio.sleep(seconds)
             self._sessions.pop(session, None)

@@ -5,18 +5,18 @@ from typing import Any, Literal, Self
 import pydantic_core
 from pydantic import Field, ValidationError, model_validator
 
-from backchat.agent.history import Entry, Memory
-from backchat.errors import Refusal
+from backchat.agent.messages.memory import Entry, Memory
+from backchat.errors import ProtocolError
 from backchat.pipeline.actions import Call
 from backchat.server import wire
-from backchat.server.npc.sheets import Declared, Name, Sheet
+from backchat.server.npc.sheets import Name, Sheet, StrictModel
 
 VERSION = 1
 LARGEST = wire.LARGEST_SENT - 1024
 LARGEST_SHEET = 12_000
 
 
-class SavedEntry(Declared):
+class SavedEntry(StrictModel):
     kind: Literal["line", "note", "reply", "action"]
     text: str = ""
     """For an action, its arguments as JSON."""
@@ -43,7 +43,7 @@ class SavedEntry(Declared):
         return Entry(self.kind, self.text, self.speaker, self.key)
 
 
-class Saved(Declared):
+class Saved(StrictModel):
     version: Literal[1]
     character: Name | None = None
     """Its entry in the character file."""
@@ -55,23 +55,23 @@ class Saved(Declared):
 
     @property
     def memory(self) -> Memory:
-        leaving, entries = (
+        unsummarised, entries = (
             tuple(saved.entry() for saved in part) for part in (self.unsummarised, self.entries)
         )
-        return Memory(self.summary, leaving, entries)
+        return Memory(self.summary, unsummarised, entries)
 
 
 def save(character: str | None, sheet: Sheet, memory: Memory) -> wire.Json:
-    leaving, entries = (
+    unsummarised, entries = (
         [SavedEntry.of(entry) for entry in part if entry.text or entry.call]
-        for part in (memory.leaving, memory.entries)
+        for part in (memory.unsummarised, memory.entries)
     )
     saved = Saved(
         version=1,
         character=character,
         sheet=sheet,
         summary=memory.summary,
-        unsummarised=leaving,
+        unsummarised=unsummarised,
         entries=entries,
     )
     value = saved.model_dump(mode="json", exclude_defaults=True)
@@ -88,13 +88,15 @@ def save(character: str | None, sheet: Sheet, memory: Memory) -> wire.Json:
 def restore(value: Any) -> Saved:
     version = value.get("version") if isinstance(value, dict) else None
     if not isinstance(version, int):
-        raise Refusal("bad_memory", "memory should be the object that a memory message carried, unchanged")
+        raise ProtocolError(
+            "bad_memory", "memory should be the object that a memory message carried, unchanged"
+        )
     if version > VERSION:
-        raise Refusal(
+        raise ProtocolError(
             "bad_memory", f"the memory has version {version}, and this backchat reads up to {VERSION}"
         )
     if wire.size(value) > 2 * LARGEST:
-        raise Refusal("limit", f"a memory may take {2 * LARGEST} bytes at most")
+        raise ProtocolError("limit", f"a memory may take {2 * LARGEST} bytes at most")
     try:
         return Saved.model_validate(value)
     except ValidationError as error:

@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt, StringConstraints, ValidationError
 
-from backchat.agent.history import UNNAMED
+from backchat.agent.messages.memory import UNNAMED
 from backchat.audio_io.pcm import Encoding
-from backchat.errors import Refusal, suggest
+from backchat.errors import ProtocolError, suggest
 from backchat.server import wire
-from backchat.server.npc.sheets import Declared, Lexicon, Name, Priority, Sheet
+from backchat.server.npc.sheets import Lexicon, Name, Priority, Sheet, StrictModel
 
 LONGEST_TEXT = 2000
 
@@ -31,7 +31,7 @@ Stream = Annotated[int, Field(ge=0, lt=2**32)]
 Id = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)] | Annotated[str, StringConstraints(max_length=128)]
 
 
-class _Request(Declared):
+class _Request(StrictModel):
     model_config = ConfigDict(extra="ignore")
 
     type: ClassVar[str]
@@ -250,9 +250,9 @@ def parse(message: wire.Json) -> Request:
     """A field that is null counts as left out, since many serialisers write every field."""
     name = message.get("type")
     if not isinstance(name, str):
-        raise Refusal("bad_message", "a message needs a type, such as npc.open")
+        raise ProtocolError("bad_message", "a message needs a type, such as npc.open")
     if name not in KINDS:
-        raise Refusal("bad_message", f"there is no message {name[:60]!r}.{suggest(name[:60], KINDS)}")
+        raise ProtocolError("bad_message", f"there is no message {name[:60]!r}.{suggest(name[:60], KINDS)}")
     given = {field: value for field, value in message.items() if value is not None or field == "result"}
     try:
         return KINDS[name].model_validate(given)

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from backchat.agent.persona import Persona
+from backchat.agent.messages.persona import Persona
 from backchat.config.loading import read_toml
-from backchat.errors import InputError, Refusal, suggest
+from backchat.errors import InputError, ProtocolError, suggest
 from backchat.pipeline.actions import Action, check_actions
-from backchat.pipeline.interfaces import Options
+from backchat.pipeline.chat import GenerationOptions
 from backchat.server import wire
 
 TAVERN = Path(__file__).with_name("tavern.toml")
@@ -21,13 +21,13 @@ Lexicon = Annotated[dict[Name, Name], Field(max_length=500)]
 Priority = Literal["foreground", "background"]
 
 
-class Declared(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
 
-class ActionSheet(Declared):
+class ActionSheet(StrictModel):
     model_config = ConfigDict(extra="ignore")
 
     name: Name
@@ -40,7 +40,7 @@ class ActionSheet(Declared):
         return Action(self.name, self.description, self.parameters or {"type": "object", "properties": {}})
 
 
-class Sheet(Declared):
+class Sheet(StrictModel):
     """A field that is left out keeps its value."""
 
     name: Name | None = None
@@ -69,12 +69,12 @@ class Sheet(Declared):
             speed=self.speed or 1.0,
             lexicon={**lexicon, **(self.lexicon or {})},
             medium="captions" if self.text_only else "speech",
-            options=Options(tuple(sheet.action for sheet in self.actions or [])),
+            options=GenerationOptions(tuple(sheet.action for sheet in self.actions or [])),
             background=self.priority == "background",
         )
 
 
-class CharacterFile(Declared):
+class CharacterFile(StrictModel):
     lexicon: Lexicon = {}
     characters: dict[Name, Sheet] = {}
 
@@ -83,7 +83,7 @@ class CharacterFile(Declared):
         try:
             # Through JSON, since TOML has dates and infinities that a schema cannot hold.
             file = cls.model_validate(wire.read(json.dumps(read_toml(path, "character"), default=str)))
-        except Refusal:
+        except ProtocolError:
             raise InputError(f"{path} holds inf or nan, which no field takes") from None
         except ValidationError as error:
             field = str(error.errors()[0]["loc"][-1])

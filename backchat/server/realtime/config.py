@@ -4,16 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from backchat.agent.persona import Persona
+from backchat.agent.messages.persona import Persona
 from backchat.audio_io.pcm import Encoding
 from backchat.config.settings import TurnSettings
-from backchat.errors import InputError, Refusal
+from backchat.errors import InputError, ProtocolError
 from backchat.pipeline.actions import Action, check_actions
-from backchat.pipeline.interfaces import Options
-from backchat.pipeline.voices import Voices
+from backchat.pipeline.chat import GenerationOptions
+from backchat.pipeline.voice.voices import Voices
 from backchat.server import wire
 from backchat.server.microphone import Format
-from backchat.server.realtime.vocabulary import Lenient, validated
+from backchat.server.realtime.common import LenientModel, validated
 
 LONGEST_TEXT = 2**17
 _G711: dict[str, Encoding] = {"audio/pcmu": "mulaw", "audio/pcma": "alaw"}
@@ -23,7 +23,7 @@ Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Label = Annotated[str, Field(max_length=256)]
 
 
-class AudioFormat(Lenient):
+class AudioFormat(LenientModel):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: int = Field(default=24_000, ge=8000, le=48_000)
 
@@ -35,7 +35,7 @@ class AudioFormat(Lenient):
         return self.model_dump(exclude={"rate"} if self.type in _G711 else None)
 
 
-class _Detection(Lenient):
+class _Detection(LenientModel):
     create_response: bool = True
     interrupt_response: bool = True
 
@@ -63,40 +63,40 @@ class SemanticVad(_Detection):
         return {} if factor == 1 else {"min_wait": own.min_wait * factor, "max_wait": own.max_wait * factor}
 
 
-class Transcription(Lenient):
+class Transcription(LenientModel):
     model: Label = "whisper-1"
 
 
-class AudioInput(Lenient):
+class AudioInput(LenientModel):
     format: AudioFormat = AudioFormat()
     transcription: Transcription | None = Transcription()
     turn_detection: Annotated[ServerVad | SemanticVad, Field(discriminator="type")] | None = SemanticVad()
 
 
-class AudioOutput(Lenient):
+class AudioOutput(LenientModel):
     format: AudioFormat = AudioFormat()
     voice: Annotated[Label, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] = "alloy"
     speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
-class AudioConfig(Lenient):
+class AudioConfig(LenientModel):
     input: AudioInput = AudioInput()
     output: AudioOutput = AudioOutput()
 
 
-class Tool(Lenient):
+class Tool(LenientModel):
     type: Literal["function"] = "function"
     name: Label
     description: Text = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
 
 
-class NamedTool(Lenient):
+class NamedTool(LenientModel):
     type: Literal["function"] = "function"
     name: Label
 
 
-class Config(Lenient):
+class Config(LenientModel):
     type: Literal["realtime"] = "realtime"
     model: Label = "gpt-realtime"
     instructions: Text = ""
@@ -116,12 +116,12 @@ class Config(Lenient):
             try:
                 check_actions(config._actions())
             except InputError as error:
-                raise Refusal("invalid_value", f"{about}: tools: {error}") from None
+                raise ProtocolError("invalid_value", f"{about}: tools: {error}") from None
         choice = config.tool_choice
         if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in config.tools):
             if "tool_choice" not in changes:
                 return config.model_copy(update={"tool_choice": "auto"})  # its tool has just been removed
-            raise Refusal("invalid_value", f"{about}: tool_choice: there is no tool {choice.name!r}")
+            raise ProtocolError("invalid_value", f"{about}: tool_choice: there is no tool {choice.name!r}")
         return config
 
     def shown(self) -> wire.Json:
@@ -136,7 +136,7 @@ class Config(Lenient):
     def persona(self, voices: Voices | None) -> Persona:
         """A voice that is not loaded, as none of OpenAI's is, means the default one."""
         output, choice, actions = self.audio.output, self.tool_choice, self._actions()
-        options = Options(
+        options = GenerationOptions(
             actions,
             allowed=(choice.name,) if isinstance(choice, NamedTool) else () if choice == "none" else None,
             required=bool(actions) and choice not in ("auto", "none"),

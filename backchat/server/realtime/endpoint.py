@@ -5,12 +5,12 @@ from urllib.parse import parse_qs
 
 from websockets.http11 import Request
 
-from backchat.errors import Refusal
+from backchat.errors import ProtocolError
 from backchat.server import wire
+from backchat.server.client import Services
 from backchat.server.connection import Endpoint, converse
-from backchat.server.realtime.session import RealtimeSession
-from backchat.server.realtime.vocabulary import error_event
-from backchat.server.session import Services
+from backchat.server.realtime.client import RealtimeClient
+from backchat.server.realtime.common import error_event
 from backchat.server.transport import Socket
 
 
@@ -21,12 +21,12 @@ class RealtimeEndpoint(Endpoint):
         self._services = services
         self._closing = closing
 
-    def error(self, refusal: Refusal) -> wire.Json:
+    def error(self, refusal: ProtocolError) -> wire.Json:
         return error_event(refusal)
 
     async def serve(self, socket: Socket, request: Request) -> None:
         query = parse_qs(request.path.partition("?")[2])
-        session = RealtimeSession(self._services, query.get("model", [""])[0])
+        session = RealtimeClient(self._services, query.get("model", [""])[0])
         try:
             session.start()
             await converse(socket, session, self._closing)

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from backchat.agent import inbox, signals
-from backchat.agent.history import Entry
-from backchat.errors import Refusal
+from backchat.agent.messages import commands, signals
+from backchat.agent.messages.memory import Entry
+from backchat.errors import ProtocolError
+from backchat.server.client import Client
 from backchat.server.microphone import SocketMicrophone
+from backchat.server.realtime.common import CHARACTER, USER, Send, new_id
 from backchat.server.realtime.config import AudioInput, ServerVad
 from backchat.server.realtime.items import Item, Items, item_of
-from backchat.server.realtime.vocabulary import CHARACTER, USER, Send, new_id
-from backchat.server.session import Session
 
 # The largest append is 15 MiB, which is five and a half minutes of PCM.
-MOST_AHEAD = 600
+MAX_AHEAD = 600
 CATCH_UP = 20
 PATIENCE = 2.0
 SHORTEST_COMMIT = 0.1
@@ -27,7 +27,7 @@ class InputBuffer:
 
     def __init__(
         self,
-        session: Session,
+        session: Client,
         items: Items,
         send: Send,
         is_speaking: Callable[[], bool],
@@ -39,7 +39,7 @@ class InputBuffer:
         self._send = send
         self._is_speaking = is_speaking
         self._on_interruption = on_interruption
-        self._microphone = SocketMicrophone(USER, session.runner.clock, MOST_AHEAD, CATCH_UP)
+        self._microphone = SocketMicrophone(USER, session.runner.clock, MAX_AHEAD, CATCH_UP)
         self._config = AudioInput()
         self._item_id = new_id("item")
         self._held_start: float | None = None
@@ -67,7 +67,7 @@ class InputBuffer:
         turn = self._runner.core.players[USER].tracker.turn
         if self._held_start is not None and turn and turn.end - turn.start >= LONGEST_MURMUR:
             self._announce_start()
-            self._runner.post(inbox.Stopped(CHARACTER))
+            self._runner.post(commands.Stop(CHARACTER))
         detection = self._config.turn_detection
         if isinstance(detection, ServerVad) and detection.idle_timeout_ms and self._idle_since is not None:
             self._prompt_if_idle(self._idle_since, detection.idle_timeout_ms / 1000)
@@ -75,13 +75,13 @@ class InputBuffer:
     async def commit(self) -> None:
         microphone = self._microphone
         if (seconds := microphone.seconds - self._buffer_start) < SHORTEST_COMMIT - 1e-6:
-            raise Refusal(
+            raise ProtocolError(
                 "input_audio_buffer_commit_empty",
                 f"the buffer holds {max(0, seconds) * 1000:.0f} ms of audio, and a commit needs 100 ms",
             )
         commits = self._commits
         microphone.mark(replace(self._opened(), answered=False))
-        microphone.mark(inbox.TurnEnded(USER))
+        microphone.mark(commands.EndTurn(USER))
         microphone.mark(self._opened())
         await microphone.heard_out()
         if self._commits == commits:
@@ -89,7 +89,7 @@ class InputBuffer:
         self._buffer_start = microphone.seconds
 
     async def clear(self) -> None:
-        self._microphone.mark(inbox.TurnAbandoned(USER))
+        self._microphone.mark(commands.AbandonTurn(USER))
         await self._microphone.heard_out()
         self._buffer_start = self._microphone.seconds
         self._send("input_audio_buffer.cleared")
@@ -98,13 +98,13 @@ class InputBuffer:
         """Start the idle timeout `after` seconds from now, or stop it."""
         self._idle_since = None if after is None else self._microphone.seconds + after
 
-    def learn(self, signal: signals.SpeechBegan | signals.WordsHeard | signals.TurnClosed) -> None:
+    def learn(self, signal: signals.SpeechStarted | signals.SpeechConfirmed | signals.TurnClosed) -> None:
         match signal:
-            case signals.SpeechBegan() if self._config.turn_detection:
+            case signals.SpeechStarted() if self._config.turn_detection:
                 self._held_start = signal.start
                 if not (self._is_speaking() and self._interrupts):
                     self._announce_start()
-            case signals.WordsHeard():
+            case signals.SpeechConfirmed():
                 self._announce_start()
             case signals.TurnClosed():
                 self._close(signal)
@@ -114,12 +114,12 @@ class InputBuffer:
         kind = "conversation.item.input_audio_transcription.failed"
         self._send(kind, item_id=self._item_id, content_index=0, error=error)
 
-    def _opened(self) -> inbox.MicrophoneOpened:
+    def _opened(self) -> commands.OpenMicrophone:
         detection, own = self._config.turn_detection, self._session.settings.turn
         if detection is None:
-            return inbox.MicrophoneOpened(USER, USER, CHARACTER, True, False, {"interruptions": False})
+            return commands.OpenMicrophone(USER, USER, CHARACTER, True, False, {"interruptions": False})
         turn = detection.turn(own) | {"interruptions": detection.interrupt_response and own.interruptions}
-        return inbox.MicrophoneOpened(USER, USER, CHARACTER, answered=detection.create_response, turn=turn)
+        return commands.OpenMicrophone(USER, USER, CHARACTER, answered=detection.create_response, turn=turn)
 
     @property
     def _interrupts(self) -> bool:
@@ -159,11 +159,11 @@ class InputBuffer:
             self._commit_silence()
             self._buffer_start, self._idle_since = now, None
             if self._opened().answered:
-                self._runner.post(inbox.ReplyAsked(CHARACTER))
+                self._runner.post(commands.RequestReply(CHARACTER))
 
     def _commit_silence(self) -> None:
         entry = Entry("line", id=new_id("entry"))
-        self._runner.post(inbox.EntryAdded(CHARACTER, entry))
+        self._runner.post(commands.AddEntry(CHARACTER, entry))
         self._commit(entry, self._microphone.seconds - self._buffer_start)
 
     def _commit(self, entry: Entry, seconds: float) -> None:

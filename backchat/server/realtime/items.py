@@ -8,30 +8,31 @@ from typing import Annotated, Literal
 
 from pydantic import Field, RootModel
 
-from backchat.agent import inbox
-from backchat.agent.history import Entry, History
-from backchat.agent.runner import Runner
-from backchat.agent.script import Script
-from backchat.errors import Refusal
+from backchat.agent.core.memory.history import History
+from backchat.agent.core.replies.timed_text import TimedText
+from backchat.agent.messages import commands
+from backchat.agent.messages.memory import Entry
+from backchat.agent.runtime.runner import Runner
+from backchat.errors import ProtocolError
 from backchat.pipeline.actions import Call
 from backchat.server import wire
+from backchat.server.realtime.common import CHARACTER, LenientModel, Send, new_id, validated
 from backchat.server.realtime.config import LONGEST_TEXT, Label, Text
-from backchat.server.realtime.vocabulary import CHARACTER, Lenient, Send, new_id, validated
 
-MOST_ITEMS = 1000
+MAX_ITEMS = 1000
 _KINDS: dict[str, Literal["line", "note", "reply"]] = {"user": "line", "system": "note", "assistant": "reply"}
 
 Transcribe = Callable[[bytes], Awaitable[str]]
 
 
-class _Part(Lenient):
+class _Part(LenientModel):
     type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio"]
     text: Text | None = None
     transcript: Text | None = None
     audio: str | None = None
 
 
-class _Given(Lenient):
+class _Given(LenientModel):
     id: Label | None = None
 
 
@@ -65,7 +66,7 @@ class Item:
     reply: int | None = None
     """The reply whose audio it holds."""
     audio_seconds: float = 0.0
-    script: Script | None = None
+    script: TimedText | None = None
     """When each word sounds, once the reply is over."""
     cut_at: float | None = None
 
@@ -90,7 +91,7 @@ def decode_audio(text: object) -> bytes:
             return base64.b64decode(text, validate=True)
     except (binascii.Error, ValueError):
         pass
-    raise Refusal("invalid_value", "audio should be a string of base64")
+    raise ProtocolError("invalid_value", "audio should be a string of base64")
 
 
 async def read_item(value: object, transcribe: Transcribe) -> Item:
@@ -101,8 +102,10 @@ async def read_item(value: object, transcribe: Transcribe) -> Item:
     if isinstance(given, _FunctionCall):
         try:
             call = Call(given.name, wire.write(wire.read(given.arguments or "{}")))
-        except Refusal:
-            raise Refusal("invalid_value", "item: arguments should be a JSON object in a string") from None
+        except ProtocolError:
+            raise ProtocolError(
+                "invalid_value", "item: arguments should be a JSON object in a string"
+            ) from None
         fields = {
             "call_id": given.call_id or new_id("call"),
             "name": given.name,
@@ -122,7 +125,7 @@ async def read_item(value: object, transcribe: Transcribe) -> Item:
             content.append({"type": f"{side}_text", "text": texts[-1]})
     entry = Entry(_KINDS[given.role], " ".join(texts).strip(), id=entry_id)
     if sum(map(len, texts)) > LONGEST_TEXT:
-        raise Refusal("limit", f"item: its text may have {LONGEST_TEXT} characters")
+        raise ProtocolError("limit", f"item: its text may have {LONGEST_TEXT} characters")
     return Item(item_of(given.id, "message", role=given.role, content=content), entry)
 
 
@@ -140,7 +143,7 @@ class Items:
         for item in self._items:
             if item.id == item_id:
                 return item
-        raise Refusal(f"item_{doing}_invalid_item_id", f"there is no item {str(item_id)[:80]!r}")
+        raise ProtocolError(f"item_{doing}_invalid_item_id", f"there is no item {str(item_id)[:80]!r}")
 
     def append(self, item: Item) -> None:
         """For an item that the agent has made."""
@@ -150,12 +153,12 @@ class Items:
         """`remember` is for one that was written outside the history."""
         if item in self._items:
             if remember and item.entry:
-                self._runner.post(inbox.EntryAdded(CHARACTER, item.entry))
+                self._runner.post(commands.AddEntry(CHARACTER, item.entry))
             self._tell("done", item)
 
     def create(self, item: Item, previous: object) -> None:
         if any(other.id == item.id for other in self._items):
-            raise Refusal("item_create_duplicate_item_id", f"there is an item {item.id!r} already")
+            raise ProtocolError("item_create_duplicate_item_id", f"there is an item {item.id!r} already")
         at = 0 if previous == "root" else len(self._items)
         if previous not in (None, "root"):
             at = self._items.index(self.find(previous, "create")) + 1
@@ -163,11 +166,13 @@ class Items:
             before = next(
                 (other.entry.id for other in self._items[at:] if self._stored(other) and other.entry), None
             )
-            self._runner.post(inbox.EntryAdded(CHARACTER, item.entry, before))
+            self._runner.post(commands.AddEntry(CHARACTER, item.entry, before))
         elif call := self._call_of(item):
-            self._runner.post(inbox.ActionAnswered(CHARACTER, call.id, item.shown["output"]))
+            self._runner.post(commands.AnswerAction(CHARACTER, call.id, item.shown["output"]))
         else:
-            raise Refusal("invalid_tool_call_id", f"no function call has the id {item.shown['call_id']!r}")
+            raise ProtocolError(
+                "invalid_tool_call_id", f"no function call has the id {item.shown['call_id']!r}"
+            )
         self._insert(at, item)
         self._tell("done", item)
 
@@ -181,7 +186,7 @@ class Items:
     def truncate(self, item_id: object, milliseconds: int) -> None:
         item = self.find(item_id, "truncate")
         if item.reply is None:
-            raise Refusal("unsupported_content_type", "only a response's audio can be truncated")
+            raise ProtocolError("unsupported_content_type", "only a response's audio can be truncated")
         # Clients reckon the point by their own clocks, and may overshoot.
         limit = item.audio_seconds if item.cut_at is None else item.cut_at
         item.cut_at = min(max(0, milliseconds) / 1000, limit)
@@ -197,12 +202,12 @@ class Items:
         """The reply that this item holds is over, and its words were `text`."""
         if item.reply is None:
             return
-        if reply := self._runner.core.ledger.finished.get(item.reply):
+        if reply := self._runner.core.state.finished.get(item.reply):
             item.script = reply.script
         else:
             # Moshi made it up. Its entry was only just written, and its words have no timings.
             item.entry = next((e for e in reversed(self._history.entries) if e.text == text), item.entry)
-            item.script = Script()
+            item.script = TimedText()
             item.script.add_speech(item.audio_seconds, text, ())
             item.script.complete = True
         self._apply_cut(item)
@@ -230,7 +235,7 @@ class Items:
     def _apply_cut(self, item: Item) -> None:
         if item.reply is None or item.entry is None or item.cut_at is None:
             return
-        self._runner.post(inbox.PlaybackReported(item.reply, item.cut_at, final=True))
+        self._runner.post(commands.ReportPlayback(item.reply, item.cut_at, final=True))
         if item.script is None:
             return
         heard = item.script.heard(item.cut_at)
@@ -239,8 +244,8 @@ class Items:
         if (stored := self._stored(item)) and stored.text != heard:
             # The core cuts only the character's own recent replies.
             later = self._history.entries[self._history.entries.index(stored) + 1 :]
-            self._runner.post(inbox.EntryRemoved(CHARACTER, stored.id))
-            self._runner.post(inbox.EntryAdded(CHARACTER, item.entry, later[0].id if later else None))
+            self._runner.post(commands.RemoveEntry(CHARACTER, stored.id))
+            self._runner.post(commands.AddEntry(CHARACTER, item.entry, later[0].id if later else None))
 
     def _call_of(self, output: Item) -> Entry | None:
         calls = (item for item in self._items if item.shown["type"] == "function_call")
@@ -249,14 +254,14 @@ class Items:
     def _insert(self, at: int, item: Item) -> None:
         self._items.insert(at, item)
         self._tell("added", item)
-        if len(self._items) > MOST_ITEMS:
+        if len(self._items) > MAX_ITEMS:
             self._remove(next(other for other in self._items if other is not item))
 
     def _remove(self, item: Item) -> None:
         if item.entry:
-            self._runner.post(inbox.EntryRemoved(CHARACTER, item.entry.id))
+            self._runner.post(commands.RemoveEntry(CHARACTER, item.entry.id))
         elif call := self._call_of(item):
-            self._runner.post(inbox.ActionAnswered(CHARACTER, call.id, None))
+            self._runner.post(commands.AnswerAction(CHARACTER, call.id, None))
         self._items.remove(item)
 
     def _tell(self, step: str, item: Item) -> None:

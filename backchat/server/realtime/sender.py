@@ -4,10 +4,10 @@ import asyncio
 import math
 from typing import Any
 
-from backchat.errors import Refusal
+from backchat.errors import ProtocolError
 from backchat.server import wire
 from backchat.server.outbox import Outbox
-from backchat.server.realtime.vocabulary import error_event, server_event
+from backchat.server.realtime.common import error_event, server_event
 
 # A drafted call is ready as the turn ends. Pipecat, if it has the function's result before it has
 # taken in that the user stopped, never asks for the response that should follow.
@@ -24,7 +24,7 @@ class Sender:
     def __call__(self, kind: str, /, **fields: Any) -> None:
         self._add(server_event(kind, **fields))
 
-    def refuse(self, refusal: Refusal, event_id: object = None) -> None:
+    def refuse(self, refusal: ProtocolError, event_id: object = None) -> None:
         self._add(error_event(refusal, event_id))
 
     def _add(self, event: wire.Json) -> None:

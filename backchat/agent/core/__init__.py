@@ -1,0 +1,1 @@
+"""Everything that decides. Nothing here waits, reads a clock or imports asyncio."""

@@ -1,0 +1,186 @@
+"""Who speaks next. Players come first, in the order they began; then the game's prompts; then scenes."""
+
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from backchat import events
+from backchat.agent.core.character import CharacterState
+from backchat.agent.core.replies.reply import ReplyState
+from backchat.agent.core.state import CoreState
+from backchat.agent.messages import commands
+from backchat.pipeline.text.word_errors import words_of
+
+MAX_WAITING = 64
+# Replies to no player that may run at once. More would only make each other stutter.
+MAX_CHATTER = 16
+
+
+class FloorPriority(IntEnum):
+    PLAYER = 0
+    PROMPT = 1
+    SCENE = 2
+
+
+@dataclass(frozen=True)
+class FloorRequest:
+    """Someone wants a character to answer."""
+
+    character: CharacterState
+    priority: FloorPriority
+    since: float
+
+    @property
+    def order(self) -> tuple[FloorPriority, float]:
+        return self.priority, self.since
+
+
+@dataclass(frozen=True, eq=False)
+class _Waiting:
+    floor_request: FloorRequest
+    request: commands.RequestReply
+    turn_end: float
+
+
+@dataclass
+class _Scene:
+    members: list[CharacterState]
+    turns: int | None
+    """How many are left, until the last has ended."""
+    id: events.RequestId
+
+
+class Floor:
+    """A character that is alone has a floor of its own, and the members of a scene share one."""
+
+    def __init__(self, state: CoreState) -> None:
+        self.scenes: dict[str, _Scene] = {}
+        self._waiting: list[_Waiting] = []
+        self._state = state
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self._waiting and not self._state.replies
+
+    def has_room(self, request: commands.RequestReply, character: CharacterState) -> bool:
+        if len(self._waiting) >= MAX_WAITING:
+            message = f"{MAX_WAITING} replies are waiting already: wait for a reply.done, or stop some"
+            self._state.decide(events.Error(self._state.t, "busy", message, npc=character.npc, id=request.id))
+        return len(self._waiting) < MAX_WAITING
+
+    def queue(self, floor_request: FloorRequest, request: commands.RequestReply, turn_end: float) -> None:
+        bisect.insort(
+            self._waiting,
+            _Waiting(floor_request, request, turn_end),
+            key=lambda waiting: waiting.floor_request.order,
+        )
+
+    def is_free(self, floor_request: FloorRequest, speakers: Iterable[FloorRequest]) -> bool:
+        """`speakers` are the claims of turns that are still open."""
+        scene_members = floor_request.character.scene_members
+        rivals = (*speakers, *(waiting.floor_request for waiting in self._waiting))
+        return not replies_around(floor_request.character) and not any(
+            rival.order < floor_request.order and rival.character in scene_members for rival in rivals
+        )
+
+    def advance(self, speakers: Sequence[FloorRequest]) -> bool:
+        """Begin the first reply whose turn has come, if there is one."""
+        chatter = sum(reply.request.player is None for reply in self._state.replies.values())
+        for waiting in self._waiting:
+            floor_request = waiting.floor_request
+            if floor_request.priority is not FloorPriority.PLAYER and chatter >= MAX_CHATTER:
+                return False
+            if self.is_free(floor_request, speakers):
+                self._waiting.remove(waiting)
+                floor_request.character.commit(
+                    floor_request.character.draft(waiting.request, waiting.turn_end)
+                )
+                return True
+        t = self._state.t
+        for name, scene in self.scenes.items():
+            if scene.turns is None or not self.is_free(
+                FloorRequest(scene.members[0], FloorPriority.SCENE, t), speakers
+            ):
+                continue
+            if scene.turns == 0:
+                self._rest(name)
+            elif chatter < MAX_CHATTER:
+                scene.turns -= 1
+                speaker = _next_speaker(scene.members)
+                speaker.commit(speaker.draft(commands.RequestReply(speaker.name, id=scene.id), t))
+                return True
+        return False
+
+    def stop(self, character: CharacterState) -> None:
+        character.held = False
+        character.interrupt()
+        character.end_improvisation(interrupted=True)
+        t = self._state.t
+        for waiting in [waiting for waiting in self._waiting if waiting.floor_request.character is character]:
+            self._waiting.remove(waiting)
+            request = waiting.request
+            if request.trigger:
+                character.remember(request.trigger)
+            unsaid = ReplyState(
+                next(self._state.reply_ids), request, character.persona, 0, t, t, interrupted=True
+            )
+            self._state.decide(*unsaid.last_events(t))
+        for name, scene in self.scenes.items():
+            if character in scene.members:
+                self._rest(name)
+
+    def open_scene(self, opened: commands.OpenScene, characters: Mapping[str, CharacterState]) -> None:
+        self.close_scene(opened.scene)
+        members = [characters[name] for name in opened.members]
+        for member in members:
+            self.leave_scene(member)
+            member.scene_members = members
+        self.scenes[opened.scene] = _Scene(members, opened.turns or None, opened.id)
+
+    def close_scene(self, name: str) -> None:
+        if name in self.scenes:
+            self._rest(name)
+            for member in self.scenes.pop(name).members:
+                member.scene_members = (member,)
+
+    def leave_scene(self, character: CharacterState) -> None:
+        for name, scene in list(self.scenes.items()):
+            if character in scene.members:
+                scene.members.remove(character)
+                character.scene_members = (character,)
+                if len(scene.members) < 2:
+                    self.close_scene(name)
+
+    def _rest(self, name: str) -> None:
+        scene = self.scenes[name]
+        if scene.turns is not None:
+            scene.turns = None
+            self._state.decide(events.SceneDone(self._state.t, name, id=scene.id))
+
+
+def replies_around(character: CharacterState) -> list[ReplyState]:
+    return [member.current for member in character.scene_members if member.current]
+
+
+def yields_to(reply: ReplyState, player: str) -> bool:
+    """A player may cut into any reply but one to another player."""
+    return reply.request.player in (None, player)
+
+
+def interrupt_for(character: CharacterState, player: str) -> None:
+    for member in character.scene_members:
+        if member.current and yields_to(member.current, player):
+            member.interrupt()
+
+
+def _next_speaker(members: Sequence[CharacterState]) -> CharacterState:
+    """Whoever the last speaker named, or else has been silent longest."""
+    last = max(members, key=lambda member: member.last_reply)
+    if not last.last_reply:
+        return members[0]
+    said = next((entry.text for entry in reversed(last.history.entries) if entry.kind == "reply"), "")
+    words = set(words_of(said))
+    others = [member for member in members if member is not last]
+    named = [member for member in others if words.issuperset(words_of(member.persona.name)[-1:] or [""])]
+    return min(named or others, key=lambda member: member.last_reply)

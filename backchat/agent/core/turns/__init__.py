@@ -1,0 +1,1 @@
+"""Voice activity, endpointing and barge-in, for one microphone."""

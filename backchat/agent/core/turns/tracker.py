@@ -1,0 +1,245 @@
+"""Follows one microphone through speech, pauses and transcripts, and tells when its turn is over."""
+
+from dataclasses import dataclass
+
+from backchat.agent.core.turns.endpointing import EndpointingRules
+from backchat.agent.messages.effects import RunTurnModel, ScorePunctuation, Transcribe
+from backchat.audio_io.audio import LISTENING_RATE, VAD_FRAME
+from backchat.config.settings import TurnSettings
+from backchat.pipeline.chat import PunctuationOdds
+from backchat.pipeline.text.word_errors import words_of
+from backchat.pipeline.voice.speech import join_clauses
+
+FRAME_SECONDS = VAD_FRAME / LISTENING_RATE
+ONSET_FRAMES = 2
+PAUSE_FRAMES = 1
+# Audio that is given to a model runs on this far past the voice, if it has come by then.
+TAIL_FRAMES = 2
+# Once a voice is on, it takes a lower probability than `turn.threshold` to count as silence.
+SUSTAIN = 0.7
+# The detector is unsure of a voice on the telephone. While the agent is silent, this share of
+# `turn.threshold` is worth a transcript if it lasts, until the voice proves to be clear.
+FAINT, FAINT_FRAMES, CLEAR = 0.45, 4, 0.85
+# The detector is late for soft beginnings.
+PRE_ROLL = 0.4
+# In sound that never pauses, look for words this often, in case it is only noise.
+CHECK_EVERY = 4.0
+# A long turn is transcribed in parts, so that its end costs no more than a short one's.
+PART_SECONDS = 5.0
+PART_PAUSE = 0.25
+# After noise has fooled the detector, it is distrusted for this long.
+NOISY_SECONDS = 0.5
+# Wordless sound after an unfinished phrase may last this many times `turn.max_wait`.
+THINKING_PATIENCE = 3
+# Audio that is this far ahead of the clock was sent faster than it was spoken.
+AHEAD_SECONDS = 0.25
+
+
+@dataclass
+class Turn:
+    start: float
+    end: float
+    """When the voice was last heard."""
+    part_start: float
+    trusted: bool
+    """Whether the agent should fall silent for it."""
+    faint: bool = False
+    speaking: bool = True
+    meant: bool = False
+    """Whether it has proved to be more than noise or a murmur."""
+    closed: bool = False
+    """No more audio joins it, whatever the detector says."""
+    earlier_parts: str = ""
+    text: str = ""
+    text_covers: float | None = None
+    words_end: float = 0.0
+    """When the last word ended. Noise after it moves `end`, but not this."""
+    judging: float | None = None
+    """The `end` that the turn model was last asked about."""
+    judged: bool = False
+    finished: float | None = None
+    weighing: str | None = None
+    """The `text` that the LLM was last asked about."""
+    weighed: bool = False
+    ending: PunctuationOdds | None = None
+    is_put_off: bool = False
+    """Whether no reply is being drafted for it."""
+
+    @property
+    def transcribed(self) -> bool:
+        """Whether `text` is all that has been said."""
+        return not self.speaking and self.text_covers == self.end
+
+
+class TurnTracker:
+    def __init__(
+        self, microphone: str, settings: TurnSettings, rules: EndpointingRules, has_turn_model: bool
+    ) -> None:
+        self.turn: Turn | None = None
+        self.settings = settings
+        self.push_to_talk = False
+        self._microphone = microphone
+        self._rules = rules
+        self._has_turn_model = has_turn_model
+        self.now = 0.0
+        self._last_end = 0.0
+        self._noisy_until = -1.0
+        self._voiced_frames = 0
+        self._faint_frames = 0
+        self._quiet_frames = 0
+        # The turn being transcribed and its `end` at the time. One request at a time, so none pile up.
+        self._transcribing: tuple[Turn, float] | None = None
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the last word, counted in samples received."""
+        if self.turn is None:
+            return 0.0
+        return self.now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
+
+    @property
+    def _is_judged(self) -> bool:
+        """Whether the cues have a say in when the turn ends."""
+        is_fixed = self.push_to_talk or self.settings.min_wait == self.settings.max_wait
+        return not is_fixed and not (self.turn and self.turn.closed)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the turn may be over, and only the models have yet to tell."""
+        turn = self.turn
+        if turn is None or turn.closed:
+            return turn is not None
+        if self.push_to_talk or turn.speaking or self.now - turn.end < self.settings.min_wait:
+            return False
+        return not turn.transcribed or self._awaits_models(turn) or self.is_over()
+
+    def hear(self, until: float, probability: float, is_quiet: bool) -> None:
+        """`is_quiet` says that the agent is not speaking, so that faint sound cannot be its echo."""
+        self.now = until
+        turn, threshold = self.turn, self.settings.threshold
+        if turn and probability >= CLEAR:
+            turn.faint = False
+        share = (FAINT if turn and turn.faint else 1) * (SUSTAIN if turn and turn.speaking else 1)
+        voiced = probability >= threshold * share
+        self._voiced_frames = self._voiced_frames + 1 if voiced else 0
+        self._faint_frames = self._faint_frames + 1 if probability >= threshold * FAINT else 0
+        self._quiet_frames = 0 if voiced else self._quiet_frames + 1
+        if turn is None:
+            needed = ONSET_FRAMES if is_quiet else 1  # over a reply, every frame counts
+            if self._voiced_frames >= needed or (is_quiet and self._faint_frames >= FAINT_FRAMES):
+                self._begin(faint=is_quiet and probability < CLEAR)
+        elif turn.closed:
+            return
+        elif until - turn.start >= self.settings.max_length:
+            turn.speaking, turn.closed = False, True
+        elif voiced and turn.speaking:
+            turn.end = until
+        elif self._voiced_frames >= ONSET_FRAMES:
+            self._resume(turn)
+        elif self._quiet_frames >= PAUSE_FRAMES:
+            turn.speaking = False
+
+    def requests(
+        self, hints: tuple[str, ...], may_judge: bool
+    ) -> list[Transcribe | RunTurnModel | ScorePunctuation]:
+        turn = self.turn
+        if turn is None or self._transcribing:
+            return []
+        if not turn.transcribed:
+            if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
+                return []
+            self._transcribing = turn, turn.end
+            until = turn.end if turn.closed else self.now
+            return [Transcribe(self._microphone, turn.part_start, until, hints)]
+        if self._needs_llm(turn) and turn.weighing != turn.text:
+            turn.weighing, turn.weighed = turn.text, False
+            return [ScorePunctuation(self._microphone, turn.text)]
+        if (
+            may_judge
+            and not self._awaits_llm(turn)
+            and self._needs_turn_model(turn)
+            and turn.judging != turn.end
+        ):
+            turn.judging, turn.judged = turn.end, False
+            return [RunTurnModel(self._microphone, turn.start - PRE_ROLL, turn.end)]
+        return []
+
+    def take_transcript(self, text: str) -> None:
+        if self._transcribing is None:
+            return
+        (turn, covers), self._transcribing = self._transcribing, None
+        text = join_clauses([turn.earlier_parts, text if words_of(text) else ""])
+        text = text or turn.text  # noise after the words can make the recogniser doubt them all
+        if words_of(text) != words_of(turn.text) or turn.text_covers is None:
+            turn.text, turn.words_end = text, covers
+            turn.weighing, turn.ending = None, None
+        turn.text_covers = covers
+        turn.trusted = turn.trusted or bool(text)
+        patience = self.settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
+        if covers - (turn.words_end if text else turn.start) >= patience and not self.push_to_talk:
+            # The detector has been hearing something for a long while, and none of it is words.
+            turn.speaking, turn.closed, turn.end = False, True, covers
+            self._noisy_until = self.now + self.settings.max_wait + NOISY_SECONDS
+
+    def take_turn_score(self, until: float, probability: float | None) -> None:
+        if self.turn and self.turn.judging == until:
+            self.turn.judged, self.turn.finished = True, probability
+
+    def take_punctuation(self, text: str, ending: PunctuationOdds | None) -> None:
+        if self.turn and self.turn.weighing == text:
+            self.turn.weighed, self.turn.ending = True, ending
+
+    def is_over(self) -> bool:
+        """Whether the silence has lasted as long as the cues ask for."""
+        turn, settings = self.turn, self.settings
+        if turn is None or not turn.transcribed:
+            return False
+        if turn.closed:
+            return True
+        if self.push_to_talk or self._voiced_frames or self.now - turn.end < settings.min_wait:
+            return False
+        doubt = 1.0 if self._awaits_models(turn) else self._rules.doubt(turn.text, turn.finished, turn.ending)
+        return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
+
+    def close(self) -> None:
+        """The speaker says that the turn is over."""
+        if self.turn:
+            self.turn.speaking, self.turn.closed = False, True
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self._last_end = self.turn.end
+        self.turn = None
+
+    def forget(self) -> None:
+        """Nothing heard so far will be part of a turn."""
+        self.turn, self._last_end, self._voiced_frames, self._faint_frames = None, self.now, 0, 0
+
+    def _needs_turn_model(self, turn: Turn) -> bool:
+        has_a_say = self._has_turn_model and self._is_judged and bool(turn.text)
+        return has_a_say and not self._rules.settles_it(turn.text, turn.ending)
+
+    def _needs_llm(self, turn: Turn) -> bool:
+        return self._is_judged and self._rules.is_worth_scoring(turn.text)
+
+    def _awaits_llm(self, turn: Turn) -> bool:
+        return self._needs_llm(turn) and not (turn.weighed and turn.weighing == turn.text)
+
+    def _awaits_models(self, turn: Turn) -> bool:
+        awaits_turn_model = self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
+        return awaits_turn_model or self._awaits_llm(turn)
+
+    def _is_thinking(self, turn: Turn) -> bool:
+        """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""
+        return self._rules.dangles(turn.text)
+
+    def _begin(self, faint: bool) -> None:
+        start = max(self.now - min(self._faint_frames, FAINT_FRAMES) * FRAME_SECONDS, self._last_end)
+        part_start = max(start - PRE_ROLL, self._last_end)
+        self.turn = Turn(start, self.now, part_start, trusted=self.now > self._noisy_until, faint=faint)
+
+    def _resume(self, turn: Turn) -> None:
+        pause = self.now - self._voiced_frames * FRAME_SECONDS - turn.end
+        if turn.transcribed and pause >= PART_PAUSE and turn.end - turn.part_start >= PART_SECONDS:
+            turn.earlier_parts, turn.part_start = turn.text, turn.end + TAIL_FRAMES * FRAME_SECONDS
+        turn.speaking, turn.end = True, self.now

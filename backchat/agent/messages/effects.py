@@ -1,0 +1,100 @@
+"""Everything the core can ask for."""
+
+from dataclasses import dataclass
+
+from backchat.agent.messages.memory import Entry
+from backchat.agent.messages.persona import Persona
+from backchat.agent.messages.prompt import Prompt
+from backchat.pipeline.chat import GenerationOptions
+
+
+@dataclass(frozen=True)
+class Transcribe:
+    microphone: str
+    start: float
+    until: float
+    hints: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunTurnModel:
+    microphone: str
+    start: float
+    until: float
+
+
+@dataclass(frozen=True)
+class ScorePunctuation:
+    """Ask the LLM whether a sentence could end here."""
+
+    microphone: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Warm the LLM for this character's next turn."""
+
+    character: str
+    prompt: Prompt
+    options: GenerationOptions
+
+
+@dataclass(frozen=True)
+class Summarise:
+    """When the LLM is idle, fold these entries into the summary."""
+
+    character: str
+    name: str
+    summary: str
+    entries: tuple[Entry, ...]
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Write and voice a reply, and hold its audio until `Play`."""
+
+    character: str
+    reply: int
+    source: Prompt | str
+    """What the LLM is asked, or the exact line."""
+    persona: Persona
+
+
+@dataclass(frozen=True)
+class Play:
+    character: str
+    reply: int
+    at: float
+
+
+@dataclass(frozen=True)
+class Pause:
+    character: str
+
+
+@dataclass(frozen=True)
+class Drop:
+    """End the reply's work and throw away whatever is left of its audio."""
+
+    character: str
+    reply: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    pass
+
+
+Effect = (
+    Transcribe
+    | RunTurnModel
+    | ScorePunctuation
+    | Prefill
+    | Summarise
+    | Generate
+    | Play
+    | Pause
+    | Drop
+    | Finish
+)

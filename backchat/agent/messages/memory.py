@@ -1,0 +1,36 @@
+"""What a character remembers: what it was told, what it did, and the part of its replies that was heard."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+from backchat.pipeline.actions import Call
+
+UNNAMED = "player"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Someone's `line`, a `note` from the program, or the character's own `reply` or `action`."""
+
+    kind: Literal["line", "note", "reply", "action"]
+    text: str = ""
+    speaker: str = ""
+    key: str = ""
+    """A note with a key is a state of the world. It stays until another with that key replaces it."""
+    call: Call | None = None
+    id: str = ""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes in a save file."""
+        call = (self.call.name, self.call.arguments, self.call.result) if self.call else ()
+        return 40 + len(json.dumps([self.text, self.speaker, self.key, *call], ensure_ascii=False).encode())
+
+
+@dataclass(frozen=True)
+class Memory:
+    summary: str = ""
+    unsummarised: tuple[Entry, ...] = field(default=(), metadata={"alias": "leaving"})
+    """Entries that are out of the prompt, and not yet in the summary."""
+    entries: tuple[Entry, ...] = ()

@@ -1,0 +1,42 @@
+"""Joins what two conversations have made of one character's memory, so that neither loses a turn."""
+
+import uuid
+from dataclasses import replace
+
+from backchat.agent.messages.memory import Entry, Memory
+
+LONGEST_JOINT_SUMMARY = 1600
+
+
+def with_known_ids(theirs: Memory, base: Memory) -> Memory:
+    """A memory that was read back has no ids. Give it those of `base` where they match, and else new ones."""
+    unmatched = [*base.unsummarised, *base.entries]
+
+    def identified(entry: Entry) -> Entry:
+        for at, known in enumerate(unmatched):
+            if replace(known, id="") == entry:
+                return unmatched.pop(at)
+        return replace(entry, id=f"merged_{uuid.uuid4().hex[:12]}")
+
+    unsummarised, entries = (tuple(map(identified, part)) for part in (theirs.unsummarised, theirs.entries))
+    return Memory(theirs.summary, unsummarised, entries)
+
+
+def merged(base: Memory, ours: Memory, theirs: Memory) -> Memory:
+    """Their entries, then our new ones. What either side has summarised or removed since `base` is gone."""
+    before, mine, others = (_by_id(memory) for memory in (base, ours, theirs))
+    joint = [mine.get(key, entry) for key, entry in others.items() if key in mine or key not in before]
+    joint += [entry for key, entry in mine.items() if key not in others and entry != before.get(key)]
+    latest = {entry.key: entry for entry in joint}
+    joint = [entry for entry in joint if not entry.key or latest[entry.key] is entry]
+    unsummarised = {entry.id for entry in (*ours.unsummarised, *theirs.unsummarised)}
+    rewritten = dict.fromkeys(side.summary for side in (theirs, ours) if side.summary != base.summary)
+    return Memory(
+        " ".join(rewritten)[-LONGEST_JOINT_SUMMARY:] if rewritten else base.summary,
+        tuple(entry for entry in joint if entry.id in unsummarised),
+        tuple(entry for entry in joint if entry.id not in unsummarised),
+    )
+
+
+def _by_id(memory: Memory) -> dict[str, Entry]:
+    return {entry.id: entry for entry in (*memory.unsummarised, *memory.entries)}

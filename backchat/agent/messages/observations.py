@@ -1,0 +1,115 @@
+"""Everything the core can learn. Each observation is plain data, so a journal of them replays exactly.
+
+Recordings store these by class and field name: add to them, with defaults, and rename nothing.
+"""
+
+from dataclasses import dataclass, field
+
+from backchat.agent.messages.commands import (
+    Command,
+)
+from backchat.pipeline.actions import Call
+from backchat.pipeline.chat import PunctuationOdds, Usage
+from backchat.pipeline.output.reports import OutputReport
+from backchat.pipeline.voice.speech import Word
+
+# What the microphones and the models find.
+
+
+@dataclass(frozen=True)
+class FrameHeard:
+    """One frame of a microphone, ending `until` seconds into its audio."""
+
+    microphone: str
+    until: float
+    speech_probability: float
+
+
+@dataclass(frozen=True)
+class GapPassed:
+    """No audio came for a while. From here on, the microphone's time plus `offset` is the conversation's."""
+
+    microphone: str
+    offset: float
+
+
+@dataclass(frozen=True)
+class Transcribed:
+    """The answer to `Transcribe`. If the recogniser failed, `error` says why."""
+
+    microphone: str
+    text: str
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class TurnModelScored:
+    """The answer to `RunTurnModel`: the probability that the turn is over, if the model could tell."""
+
+    microphone: str
+    until: float
+    probability: float | None
+
+
+@dataclass(frozen=True)
+class PunctuationScored:
+    """The answer to `ScorePunctuation`."""
+
+    microphone: str
+    text: str
+    ending: PunctuationOdds | None
+
+
+@dataclass(frozen=True)
+class ClauseWritten:
+    reply: int
+    text: str
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class SpeechWritten:
+    """A `Speech` that has gone to the output, without its samples."""
+
+    reply: int
+    seconds: float
+    text: str
+    words: tuple[Word, ...]
+
+
+@dataclass(frozen=True)
+class ActionWritten:
+    """It comes after all the speech that precedes it."""
+
+    reply: int
+    call: Call
+
+
+@dataclass(frozen=True)
+class GenerationEnded:
+    reply: int
+    error: str | None = None
+    too_long: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class ContextFilled:
+    """These entries no longer fit the LLM's context."""
+
+    character: str
+    entries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Summarised:
+    """The answer to `Summarise`. If the LLM failed, it covers no entries."""
+
+    character: str
+    summary: str
+    entries: tuple[str, ...]
+
+
+InputObservation = FrameHeard | GapPassed | Transcribed | TurnModelScored | PunctuationScored
+GenerationObservation = ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
+Observation = Command | InputObservation | GenerationObservation | ContextFilled | Summarised | OutputReport

@@ -1,0 +1,77 @@
+"""A snapshot of a history, and its wording as chat messages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from backchat.agent.messages.memory import UNNAMED, Entry
+from backchat.pipeline.chat import Message
+
+_NO_BRACKETS = str.maketrans("[]［］", "()()")
+_NO_QUOTES = str.maketrans('"“”', "'''")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A snapshot of a history."""
+
+    instructions: str
+    entries: tuple[Entry, ...]
+    summary: str = ""
+    in_game: bool = False
+
+    @property
+    def messages(self) -> list[Message]:
+        earlier = self.summary and f"What you remember from earlier: {self.summary}"
+        messages = [Message("system", "\n".join(filter(None, [self.instructions, earlier])))]
+        has_names = any(entry.speaker not in ("", UNNAMED) for entry in self.entries)
+        for entry in self.entries:
+            last = messages[-1]
+            if entry.call:
+                doer = messages.pop() if last.role == "assistant" else Message("assistant", "")
+                messages.append(replace(doer, calls=(*doer.calls, entry.call)))
+            elif not entry.text:
+                continue
+            elif entry.kind == "reply":
+                messages.append(Message("assistant", entry.text))
+            elif not self.in_game:
+                messages.append(Message("user", f"[{entry.text}]" if entry.kind == "note" else entry.text))
+            else:
+                messages.append(Message("user", f"{as_line(entry, has_names)}\n", words=entry.text))
+        return messages
+
+    def answering(self, trigger: Entry | None) -> "Prompt":
+        """The prompt of a reply. An LLM needs something to answer, if only a silence."""
+        prompt = replace(self, entries=(*self.entries, trigger)) if trigger else self
+        last = prompt.messages[-1]
+        return prompt if last.role == "user" or last.calls else prompt.answering(Entry("line", "..."))
+
+    def shortenings(self) -> Iterator[tuple["Prompt", tuple[str, ...]]]:
+        """This prompt, then ever shorter ones down to the last exchange, each with the ids that it lacks.
+
+        Each step drops the older half at once. Dropping a turn at a time would change the
+        prompt's beginning on every turn, and the LLM would have to read all of it again.
+        """
+        yield self, ()
+        entries = self.entries
+        openings = [at for at in range(1, len(entries)) if _opens_exchange(entries[at - 1], entries[at])]
+        while openings:
+            opening, *openings = openings[len(openings) // 2 :]
+            state = tuple(entry for entry in entries[:opening] if entry.key)
+            dropped = tuple(entry.id for entry in entries[:opening] if not entry.key)
+            yield replace(self, entries=state + entries[opening:]), dropped
+
+
+def as_line(entry: Entry, with_speaker: bool = True) -> str:
+    """One line, which nothing that a player says can end, or pass off as the game's."""
+    text = " ".join(entry.text.split()).translate(_NO_BRACKETS)
+    if entry.kind == "note":
+        return f"[{text}]"
+    speaker = " ".join(entry.speaker.split()).translate(_NO_BRACKETS)
+    if not (with_speaker and speaker):
+        return text
+    # Given "Ann: Hello", a small model is apt to go on with Ann's part of the script.
+    return f'{speaker} says: "{text.translate(_NO_QUOTES)}"'
+
+
+def _opens_exchange(before: Entry, entry: Entry) -> bool:
+    return entry.kind in ("line", "note") or entry.kind == before.kind == "reply"

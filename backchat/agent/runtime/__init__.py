@@ -1,0 +1,1 @@
+"""Everything that waits. Front ends use `session.Session`."""

@@ -1,0 +1,34 @@
+"""The loaded models that sessions share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from backchat.config.settings import Settings
+from backchat.pipeline.interfaces import DuplexModel, LanguageModel, Recogniser, TurnModel, VoiceDetector
+from backchat.pipeline.voice.voices import Voices
+
+
+@dataclass(frozen=True)
+class InputEngines:
+    """The models that listen to a microphone."""
+
+    detector: VoiceDetector
+    recogniser: Recogniser
+    turn_model: TurnModel | None
+
+
+@dataclass(frozen=True)
+class Engines:
+    """Loaded once, and shared by every session. Moshi alone has no other engine."""
+
+    settings: Settings
+    llm: LanguageModel | None
+    voices: Voices | None
+    input_engines: InputEngines | None
+    duplex: DuplexModel | None = None
+    identities: Mapping[str, str] = field(default_factory=dict)
+    """Which file each stage was loaded from."""
+
+    @property
+    def has_turn_model(self) -> bool:
+        return bool(self.input_engines and self.input_engines.turn_model)

@@ -1,0 +1,124 @@
+"""Whisper, made quick by sparing its encoder the silence that would fill its window."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from backchat.audio_io.audio import LISTENING_RATE, Samples
+from backchat.engines.asr.whisper import runtimes
+from backchat.engines.mel import FRAMES_PER_SECOND, HOP
+from backchat.errors import InputError
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
+from backchat.pipeline.scheduling.worker import Worker
+from backchat.pipeline.voice.speech import join_clauses
+
+LONGEST_PIECE = 25 * LISTENING_RATE
+MAX_HINT_TOKENS = 100
+MAX_TOKENS = 448
+# Given noise, Whisper makes up a word or two, but with little conviction.
+CONVINCED, DOUBTFUL = -1.8, -2.4
+# It has as little for many a lone word, which has no context. But then it hardly suspects silence.
+SURELY_SPEECH = 0.33
+
+_REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}|\A\W*(\w.*?)\W+\3\W*\Z", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    text: str
+    conviction: float
+    is_surely_speech: bool
+    looped: bool
+
+
+class Whisper:
+    def __init__(
+        self, folder: Path, language: str, threads: int, compute: ComputeScheduler, gpu: int | None = None
+    ) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            # The token for silence was renamed in large-v3.
+            silence = "nospeech" if self._tokenizer.token_to_id("<|nospeech|>") else "nocaptions"
+            self.marks = runtimes.Marks(*self._token_ids("startoftranscript", "endoftext", silence))
+            self.runtime = runtimes.load(folder, self.marks, threads, gpu)
+        except Exception as error:  # tokenizers raises the base class
+            raise InputError(f"asr.model: cannot load {folder}: {error}") from error
+        self._tokenizer.encode_special_tokens = True
+        self._task = self._token_ids("startoftranscript", *self._language_tokens(language), "notimestamps")
+        self._worker = Worker("whisper", compute if gpu is None else ComputeScheduler())
+
+    async def transcribe(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
+        jobs = (partial(self.read, piece, hints) for piece in _pieces(samples))
+        return join_clauses([await self._worker.run(job, deadline) for job in jobs])
+
+    def read(self, samples: Samples, hints: Sequence[str] = ()) -> str:
+        reading = self._decode(samples, hints, whole_window=False)
+        # A lone word is easily doubled or doubted, and may well be "Stop".
+        may_be_words = reading.is_surely_speech or reading.conviction > DOUBTFUL
+        if may_be_words and (reading.looped or reading.conviction <= CONVINCED):
+            reading = self._decode(samples, hints, whole_window=True)
+        return reading.text if reading.is_surely_speech or reading.conviction > CONVINCED else ""
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _decode(self, samples: Samples, hints: Sequence[str], whole_window: bool) -> _Reading:
+        prompt = self._hint_tokens(hints) + self._task
+        # Scripts other than Latin take several tokens a syllable.
+        per_second = 16 if self.runtime.is_multilingual else 8
+        most = min(MAX_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
+        decoded = self.runtime.decode(samples, prompt, most, whole_window)
+        tokens = decoded.tokens
+        text = self._tokenizer.decode(tokens).strip()
+        return _Reading(
+            text,
+            conviction=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
+            is_surely_speech=decoded.no_speech_probability < SURELY_SPEECH,
+            looped=len(tokens) >= most or bool(_REPEATS.search(text)),
+        )
+
+    def _hint_tokens(self, hints: Sequence[str]) -> list[int]:
+        """Whisper spells a name as it was spelled in what it takes for the previous sentence."""
+        if not hints:
+            return []
+        names = self._tokenizer.encode(f" {', '.join(hints)}.", add_special_tokens=False).ids
+        return self._token_ids("startofprev") + list(names[-MAX_HINT_TOKENS:])
+
+    def _language_tokens(self, language: str) -> list[str]:
+        if not self.runtime.is_multilingual:
+            if language != "en":
+                raise InputError(
+                    f"asr.model knows only English, but asr.language is {language!r}: "
+                    "use a multilingual model such as openai/whisper-base"
+                )
+            return []
+        if len(language) > 3 or self._tokenizer.token_to_id(f"<|{language}|>") is None:
+            raise InputError(
+                f"asr.language: Whisper has no language {language!r}; use a code such as en or de"
+            )
+        return [language, "transcribe"]
+
+    def _token_ids(self, *names: str) -> list[int]:
+        found = [self._tokenizer.token_to_id(f"<|{name}|>") for name in names]
+        if None in found:
+            raise InputError("asr.model: its tokenizer.json is not Whisper's")
+        return [token for token in found if token is not None]
+
+
+def _pieces(samples: Samples) -> Iterator[Samples]:
+    """Pieces that fit Whisper's window, each cut at the quietest moment of its last ten seconds."""
+    while len(samples) > LONGEST_PIECE:
+        earliest = LONGEST_PIECE - 10 * LISTENING_RATE
+        energy = np.square(samples[earliest:LONGEST_PIECE]).reshape(-1, HOP).sum(axis=1)
+        span = FRAMES_PER_SECOND // 5
+        cut = earliest + (int(np.convolve(energy, np.ones(span), "valid").argmin()) + span // 2) * HOP
+        yield samples[:cut]
+        samples = samples[cut:]
+    if len(samples):
+        yield samples

@@ -1,0 +1,1 @@
+"""Full-duplex speech models."""

@@ -1,0 +1,119 @@
+"""One clause's sound, made a piece at a time, without the silence around it and with a pause after it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from backchat.audio_io.audio import Audio, Samples, silence
+from backchat.engines.tts.piper.network import Network, Run
+from backchat.engines.tts.piper.phonemes import Phonemiser
+from backchat.pipeline.voice.lexicon import MARK, Respelling
+from backchat.pipeline.voice.speech import Speech, spread_words
+from backchat.pipeline.voice.visemes import visemes_of
+
+# A steady gain, lowered only for a peak: Piper's own normalising would make each clause a different loudness.
+GAIN, HIGHEST = 2.0, 0.98
+AUDIBLE = 0.01
+LEAD_IN = 0.015
+# A sound is heard about this long before the time that the model gives its phoneme.
+SOUND_LEAD = 0.02
+PAUSE_AFTER_SENTENCE = 0.25
+PAUSE_AFTER_COMMA = 0.15
+PAUSE_AFTER_CUT = 0.03
+# The pitch falls at the end of whatever Piper is given, comma or not. So a clause that is cut from a longer
+# sentence gets another syllable, which is dropped again before its "t".
+GOING_ON = " tˈuː"
+FADE = 0.015
+# The last piece must hold the end of the last word, for the silence after that to be cut.
+SHORTEST_LAST_PIECE = 0.4
+
+
+class Clause:
+    """Making one runs the model, and so does `next_piece`, which changes nothing if it is broken off."""
+
+    def __init__(
+        self,
+        respelling: Respelling,
+        phonemiser: Phonemiser,
+        network: Network,
+        speed: float,
+        speaker: int | None,
+        run: Run = None,
+    ) -> None:
+        self._respelling = respelling
+        self._phonemiser = phonemiser
+        self._network = network
+        self._made = 0
+        self._gain = GAIN
+        self._promised = 0
+        """The sample up to which the timings on the first piece reach."""
+        self.is_whole = False
+
+        text = respelling.said.rstrip("\"'”’») ")
+        is_cut = text[-1:].isalnum() or bool(MARK.match(text[-1:]))
+        is_part = text.endswith(tuple(",;:—"))
+        pause = PAUSE_AFTER_CUT if is_cut else PAUSE_AFTER_COMMA if is_part else PAUSE_AFTER_SENTENCE
+        self._pause = self._samples_in(pause)
+        self._phonemes = phonemes = phonemiser.phonemes(text, respelling.sounds)
+        if not phonemes:
+            return
+        ids = phonemiser.ids(phonemes + phonemiser.known(GOING_ON) * is_cut)
+        self._sketch = network.sketch(ids, speed, speaker, run)
+        # The ids are: begin, pad, then each phoneme and a pad, then end.
+        lengths, own = self._sketch.lengths, 2 * len(phonemes) + 3
+        self._has_tail = is_cut and len(lengths) > own
+        self._end = int(lengths[: own - 1].sum()) if self._has_tail else self._sketch.size
+        self._edges = np.cumsum(lengths[:own])[1::2] if self._has_tail or len(lengths) == own else None
+
+    def next_piece(self, seconds: float, run: Run = None) -> Speech:
+        """About so many seconds more. The first piece has the text and the timings of them all."""
+        if not self._phonemes:
+            self.is_whole = True
+            return Speech(Audio(silence(0), self._network.rate), self._respelling.written)
+        start = self._made
+        is_last = (self._end - start) / self._network.rate < seconds + SHORTEST_LAST_PIECE
+        stop = self._end if is_last else start + self._samples_in(seconds)
+        samples, gain = self._levelled(self._network.sound(self._sketch, start, stop, run))
+        if is_last and self._has_tail:
+            fading = samples[-self._samples_in(FADE) :]
+            fading *= np.linspace(1, 0, len(fading), dtype=np.float32)
+        first, last = self._audible_span(samples)
+        if not start and not is_last and (not last or 2 * first > stop):
+            return self.next_piece(2 * seconds, run)  # too little would be left to play meanwhile
+        self._made, self._gain, self.is_whole = stop, gain, is_last
+        if is_last:
+            last = max(last, self._promised - start - self._pause)
+            samples = np.concatenate([samples[:last], silence(self._pause)])
+        speech = Speech(Audio(samples[0 if start else first :], self._network.rate))
+        return speech if start else self._with_timings(speech, first, last if is_last else self._spoken_end())
+
+    def _levelled(self, samples: Samples) -> tuple[Samples, float]:
+        gain = self._gain / max(1.0, self._gain * float(np.abs(samples).max()) / HIGHEST)
+        gains = np.interp(
+            np.arange(len(samples)), [0, self._samples_in(FADE)], [self._gain if self._made else gain, gain]
+        )
+        return (samples * gains).clip(-HIGHEST, HIGHEST).astype(np.float32), gain
+
+    def _audible_span(self, samples: Samples) -> tuple[int, int]:
+        loud = np.flatnonzero(np.abs(samples) > AUDIBLE)
+        margin = self._samples_in(LEAD_IN)
+        return (max(0, int(loud[0]) - margin), int(loud[-1]) + 2 * margin) if len(loud) else (0, 0)
+
+    def _spoken_end(self) -> int:
+        """Before any closing mark, whose silence will be cut."""
+        letters = [index for index, phoneme in enumerate(self._phonemes) if phoneme.isalpha()]
+        return self._end if self._edges is None or not letters else int(self._edges[letters[-1] + 1])
+
+    def _with_timings(self, speech: Speech, first: int, last: int) -> Speech:
+        respelling, rate = self._respelling, self._network.rate
+        self._promised = last
+        if self._edges is None:
+            words = spread_words(respelling.written, (last - first) / rate)
+            return replace(speech, text=respelling.written, words=words)
+        edges = ((self._edges.clip(first, last) - first) / rate).tolist()
+        words = self._phonemiser.time_words(respelling.said, respelling.sounds, self._phonemes, edges)
+        visemes = visemes_of(self._phonemes, [max(0.0, edge - SOUND_LEAD) for edge in edges])
+        return respelling.restore(Speech(speech.audio, respelling.said, words, visemes))
+
+    def _samples_in(self, seconds: float) -> int:
+        return round(seconds * self._network.rate)

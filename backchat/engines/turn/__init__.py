@@ -1,0 +1,1 @@
+"""Models for voice activity and the end of a turn."""

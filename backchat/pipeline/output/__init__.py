@@ -1,0 +1,1 @@
+"""Plays speech, and reports how much of it was heard."""

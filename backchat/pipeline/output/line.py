@@ -1,0 +1,55 @@
+"""Speaks a fixed line, outside any conversation."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+
+from backchat.audio_io.audio import Audio, silence
+from backchat.audio_io.devices import Loudspeaker
+from backchat.pipeline.graph import Flow, open_graph
+from backchat.pipeline.interfaces import Voice
+from backchat.pipeline.output.playout import Playout
+from backchat.pipeline.output.reports import OutputReport, Played
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.text.clauses import clauses_of
+from backchat.pipeline.voice.speech import Speech
+
+
+@asynccontextmanager
+async def speaking(voice: Voice, text: str, first_clause_words: int = 0) -> AsyncIterator[Flow[Speech]]:
+    """With no deadline, so that a seed gives the same audio however quick the machine is."""
+
+    async def whole() -> AsyncIterator[str]:
+        yield text
+
+    async with open_graph() as graph:
+        yield voice.speak(clauses_of(graph.source(whole()), first_clause_words), Deadline(math.inf))
+
+
+async def render_line(voice: Voice, text: str, rate: int) -> Audio:
+    async with speaking(voice, text) as speech:
+        pieces = [piece.audio async for piece in speech]
+    samples = np.concatenate([silence(0), *(piece.samples for piece in pieces)])
+    return Audio(samples, pieces[0].rate if pieces else rate).resampled(rate)
+
+
+async def play_line(speech: AsyncIterable[Speech], loudspeaker: Loudspeaker, buffer_seconds: float) -> None:
+    playout = Playout(loudspeaker, buffer_seconds)
+    finished = asyncio.Event()
+
+    def report(news: OutputReport) -> None:
+        if isinstance(news, Played) and news.finished:
+            finished.set()
+
+    async with asyncio.TaskGroup() as tasks:
+        playing = tasks.create_task(playout.run(report))
+        playout.hold(0)
+        playout.play(0, 0.0)
+        async for piece in speech:
+            await playout.write(0, piece)
+        playout.end(0)
+        await finished.wait()
+        playing.cancel()

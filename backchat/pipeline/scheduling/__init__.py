@@ -1,0 +1,1 @@
+"""Shares the cores among the models, and detects a model that hangs."""

@@ -1,0 +1,1 @@
+"""From an LLM's text to clauses that a voice can say."""

@@ -1,0 +1,121 @@
+"""Cuts streaming text into what the voice says in one breath: a short first clause, then sentences."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+
+import regex
+
+from backchat.pipeline.channel import Bound
+from backchat.pipeline.graph import Flow
+from backchat.pipeline.text.speakable import make_speakable
+
+PIECES = Bound(8)
+LONGEST_CLAUSE = 300
+# A clause must be written and voiced while those before it play, so early ones are held to these.
+GROWTH = 3
+SHORTEST_LIMIT = 50
+
+_CLOSERS = r"\"'”’»)」』）"
+# Each pattern ends at a cut, and looks ahead at the one character that has just arrived.
+_SENTENCE_END = regex.compile(
+    rf"(?r)(?:[.!?…؟][{_CLOSERS}]* (?=\S\Z)|[。！？।॥][{_CLOSERS}]* ?(?=[^{_CLOSERS}。！？]\Z))"
+)
+_PAUSE = regex.compile(rf"(?r)(?:[,;:،][{_CLOSERS}]* | [-–] |[—，；：、])(?=.)")
+_NOT_AN_END = regex.compile(
+    r"""(?x) (?:
+        \b(?:Mr|Mrs|Ms|Mx|Dr|Prof|St|Mt|Sr|Jr|Gen|Col|Capt|Lt|Sgt|Cpl|Maj|Cmdr|Adm|Rev|Hon|Gov|Sen|Rep|Pres
+            |Fr|Hr|Mme|Mlle|Sra|Dra|vs|cf|approx|bzw|ca|ggf|usw)\.\ \S         # a title
+      | (?:\b\p{L}{1,2}\.\p{L}|(?<![\w'’])(?!I\.)\p{L})\.\ \S                  # p.m., Ph.D., an initial
+      | \A\d{1,3}\.\ \S                                                        # a list's number
+      | \b(?:No|Nr|Fig|Vol|Ch|Art|pp|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\.\ \d
+      | (?:\b(?:etc|Inc|Ltd|Co|Corp|Ave|Rd|Blvd|oz|lbs?|ft|min|hrs?|tsp|tbsp)\.|\.\.|…|[!?]["”'’)])\ \p{Ll}
+    ) \Z"""
+)
+# A word that leans on the next one, so that a cut after it would sound wrong.
+_LEANING = regex.compile(
+    r"(?i)\W*(?:an?|the|my|your|his|her|its|our|their|of|to|in|on|at|by|for|from|with|as|and|or|but|if|that"
+    r"|very|not|no|i|\S*\d|\S+\.)"
+)
+_HAS_WORDS = regex.compile(r"[\p{L}\p{N}]")
+_STRAY_PUNCTUATION = regex.compile(r"\A(?:[,;:!?…]|\.(?!\d)|\s)+|\s+(?=[,.;:!?]+(?:\s|\Z))")
+
+
+class ClauseSplitter:
+    """Feed it pieces of text. With `first_clause_words` at 0, it gives whole sentences only."""
+
+    def __init__(self, first_clause_words: int) -> None:
+        self._first_clause_words = first_clause_words
+        self._given = 0
+        self._text = ""
+
+    def feed(self, piece: str) -> list[str]:
+        clauses = []
+        for character in piece:
+            if character == "\n":
+                clauses += self.flush()
+            elif not character.isspace():
+                self._text += character
+                if cut := self._find_cut():
+                    clauses += self._take(cut)
+            elif self._text and not self._text.endswith(" "):
+                self._text += " "
+        return clauses
+
+    def flush(self) -> list[str]:
+        return self._take(len(self._text))
+
+    def _take(self, cut: int) -> list[str]:
+        clause, self._text = _STRAY_PUNCTUATION.sub("", self._text[:cut]).strip(), self._text[cut:].lstrip()
+        if not _HAS_WORDS.search(clause):
+            return []
+        self._given += len(clause)
+        return [clause]
+
+    def _find_cut(self) -> int | None:
+        text = self._text
+        if (end := _SENTENCE_END.search(text)) and not _NOT_AN_END.search(text):
+            return end.end()
+        limit = LONGEST_CLAUSE
+        if self._first_clause_words:
+            if self._given:
+                limit = min(max(SHORTEST_LIMIT, GROWTH * self._given), limit)
+            elif cut := self._first_cut():
+                return cut
+        if len(text) <= limit:
+            return None
+        if pause := _PAUSE.search(text, pos=len(text) // 4):
+            return pause.end()
+        last_resort = len(text) - 1 if len(text) > LONGEST_CLAUSE else None
+        return self._between_words(len(text.split()) // 2, unsummarised=2) or last_resort
+
+    def _first_cut(self) -> int | None:
+        if pause := _PAUSE.search(self._text):
+            return pause.end()
+        if self._text[-2:-1] == " " and self._text.count(" ") >= self._first_clause_words:
+            return self._between_words(at_least=self._first_clause_words - 1)
+        return None
+
+    def _between_words(self, at_least: int, unsummarised: int = 1) -> int | None:
+        """The last good place to cut that has `at_least` words before it, and `unsummarised` after it."""
+        words = self._text.split(" ")[:-unsummarised]
+        while len(words) >= max(1, at_least):
+            if not _LEANING.fullmatch(words[-1]):
+                return len(" ".join(words))
+            words.pop()
+        return None
+
+
+async def split_clauses(pieces: AsyncIterator[str], first_clause_words: int) -> AsyncIterator[str]:
+    splitter = ClauseSplitter(first_clause_words)
+    async for piece in pieces:
+        for clause in splitter.feed(piece):
+            yield clause
+    for clause in splitter.flush():
+        yield clause
+
+
+def clauses_of(text: Flow[str], first_clause_words: int) -> Flow[str]:
+    """From an LLM's raw text to what the voice is given."""
+    return text.through(make_speakable, PIECES).through(
+        partial(split_clauses, first_clause_words=first_clause_words)
+    )

@@ -1,0 +1,1 @@
+"""Timed speech, and what all voices share: lexicons, a cache and visemes."""

@@ -1,0 +1,64 @@
+"""Audio that knows which words it says."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import regex
+
+from backchat.audio_io.audio import Audio
+
+CHARACTERS_PER_SECOND = 15
+
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = regex.compile(rf"\s*(?:[{UNSPACED}]\p{{P}}*|[^\s{UNSPACED}]+)\s*")
+_UNSPACED_END = regex.compile(rf"[{UNSPACED}\u3000-\u303f\uff00-\uffef]\Z")
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word with its punctuation and the space after it, and when it sounds."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Viseme:
+    """The mouth takes the shape `name`, one of Oculus's fifteen, at `at`."""
+
+    at: float
+    name: str
+
+
+@dataclass(frozen=True)
+class Speech:
+    """A piece of a spoken reply.
+
+    `text` is the clause that begins with this piece, and is empty in any further pieces of that
+    clause. `words` and `visemes` time the clause from this piece's start, if the voice can tell.
+    `cut_short` is set on at least the last piece of a clause that the voice had to break off.
+    """
+
+    audio: Audio
+    text: str = ""
+    words: tuple[Word, ...] = ()
+    visemes: tuple[Viseme, ...] = ()
+    cut_short: bool = False
+
+
+def split_words(text: str) -> list[str]:
+    """Pieces that join up to `text` again. In scripts without spaces, each character is one."""
+    return _WORD.findall(text)
+
+
+def spread_words(text: str, seconds: float) -> tuple[Word, ...]:
+    """Word timings guessed from spelling, for a voice that gives none."""
+    words = split_words(text)
+    edges = [seconds * offset / max(1, len(text)) for offset in accumulate(map(len, words), initial=0)]
+    return tuple(Word(word, *span) for word, span in zip(words, pairwise(edges), strict=True))
+
+
+def join_clauses(clauses: Sequence[str]) -> str:
+    return "".join(text if _UNSPACED_END.search(text) else f"{text} " for text in clauses if text).strip()

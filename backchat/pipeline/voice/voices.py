@@ -1,0 +1,141 @@
+"""The loaded voices, each to be had at a speed, with a lexicon, and with a cache for scripted lines."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Protocol, runtime_checkable
+
+from cachetools import LRUCache
+
+from backchat.audio_io.audio import Audio
+from backchat.errors import InputError
+from backchat.pipeline.graph import Flow
+from backchat.pipeline.interfaces import SPEECH_BOUND, Voice
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.voice.lexicon import Lexicon, Respelling
+from backchat.pipeline.voice.speech import Speech
+
+SLOWEST, FASTEST = 0.25, 4.0
+CACHE_BYTES = 32 * 2**20
+"""About six minutes of speech."""
+# Roughly what Python needs for a piece, and for each of its words and visemes.
+_PIECE_BYTES, _CUE_BYTES = 1000, 200
+
+_Cache = LRUCache[Hashable, tuple[Speech, ...]]
+_lexicon_of = lru_cache(maxsize=64)(Lexicon)
+
+
+@runtime_checkable
+class PhoneticVoice(Protocol):
+    def pronouncing(self, lexicon: Lexicon) -> Voice:
+        """This voice, applying the lexicon itself, IPA included."""
+
+
+class Voices:
+    """The first voice is the default. Without `has_speed`, a speed that is asked for has no effect."""
+
+    def __init__(
+        self, named: Mapping[str, Voice], has_speed: bool = True, cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        self.names = tuple(named)
+        self.has_speed = has_speed
+        self._named = dict(named)
+        self._cache: _Cache = LRUCache(cache_bytes, _bytes_of)
+
+    def get(
+        self,
+        name: str | None = None,
+        speed: float = 1.0,
+        lexicon: Mapping[str, str] = MappingProxyType({}),
+        *,
+        cached: bool = False,
+    ) -> Voice:
+        """`name` only ever selects among the loaded voices, so it may come from a client."""
+        name = self.names[0] if name is None else name
+        if name not in self._named:
+            raise InputError(f"the voice {name[:80]!r} is not loaded, only {', '.join(self.names)}")
+        if not SLOWEST <= speed <= FASTEST:
+            raise InputError(f"a voice's speed should be from {SLOWEST:g} to {FASTEST:g}, not {speed:g}")
+        voice, entries = self._named[name], _lexicon_of(tuple(lexicon.items()))
+        if entries:
+            voice = (
+                voice.pronouncing(entries) if isinstance(voice, PhoneticVoice) else _Respelled(voice, entries)
+            )
+        if cached:
+            voice = _Cached(voice, name, entries, self._cache)
+        return _Paced(voice, speed) if self.has_speed and speed != 1 else voice
+
+
+@dataclass(frozen=True)
+class _Paced:
+    voice: Voice
+    speed: float
+
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        return self.voice.speak(clauses, deadline, self.speed * speed)
+
+
+@dataclass(frozen=True)
+class _Respelled:
+    voice: Voice
+    lexicon: Lexicon
+
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        unspoken: deque[Respelling] = deque()
+
+        async def respell(clauses: AsyncIterator[str]) -> AsyncIterator[str]:
+            async for clause in clauses:
+                if clause:
+                    unspoken.append(self.lexicon.respell(clause, ipa=False))
+                    yield unspoken[-1].said
+
+        async def restore(pieces: AsyncIterator[Speech]) -> AsyncIterator[Speech]:
+            async for piece in pieces:
+                yield unspoken.popleft().restore(piece) if piece.text else piece
+
+        return self.voice.speak(clauses.through(respell), deadline, speed).through(restore)
+
+
+@dataclass(frozen=True)
+class _Cached:
+    voice: Voice
+    name: str
+    lexicon: Lexicon
+    cache: _Cache
+
+    def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
+        async def recall(texts: AsyncIterator[str]) -> AsyncIterator[Speech]:
+            async for clause in texts:
+                key = (self.name, speed, self.lexicon.respell(clause, ipa=True))
+                if known := self.cache.get(key):
+                    for piece in known:
+                        yield _copy(piece)
+                    continue
+                pieces = []
+                async for piece in self.voice.speak(clauses.graph.source(_only(clause)), deadline, speed):
+                    pieces.append(_copy(piece))
+                    yield piece
+                # A clause that is cancelled, or whose voice fails, never gets here.
+                whole = tuple(pieces)
+                if 0 < _bytes_of(whole) <= self.cache.maxsize and not any(p.cut_short for p in whole):
+                    self.cache.setdefault(key, whole)
+
+        return clauses.through(recall, SPEECH_BOUND)
+
+
+async def _only(clause: str) -> AsyncIterator[str]:
+    yield clause
+
+
+def _copy(piece: Speech) -> Speech:
+    """A later stage may change the samples in place."""
+    return replace(piece, audio=Audio(piece.audio.samples.copy(), piece.audio.rate))
+
+
+def _bytes_of(pieces: tuple[Speech, ...]) -> int:
+    return sum(
+        _PIECE_BYTES + piece.audio.samples.nbytes + _CUE_BYTES * (len(piece.words) + len(piece.visemes))
+        for piece in pieces
+    )

@@ -1,0 +1,73 @@
+"""Works out who a session's characters are: the file's entry, then a memory's sheet, then messages."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from backchat.agent.messages.persona import Persona
+from backchat.agent.runtime.engines import Engines
+from backchat.errors import InputError, ProtocolError, suggest
+from backchat.pipeline.actions import check_actions
+from backchat.server import wire
+from backchat.server.npc import memory
+from backchat.server.npc.requests import NpcOpen
+from backchat.server.npc.sheets import CharacterFile, Sheet
+
+
+@dataclass(frozen=True)
+class Role:
+    character: str | None
+    sheet: Sheet
+    """What the game has set."""
+
+
+class CharacterRegistry:
+    def __init__(self, file: CharacterFile, engines: Engines, notify: Callable[[str], None]) -> None:
+        self.file = file
+        self.roles: dict[str, Role] = {}
+        self.lexicon: dict[str, str] = {}
+        self._engines = engines
+        self._notify = notify
+
+    def role(self, request: NpcOpen, saved: memory.Saved | None) -> Role:
+        """A save opens even if the server has since lost its character or its voice."""
+        known, character = self.file.characters, request.character
+        if character and character not in known:
+            raise ProtocolError(
+                "unknown_character", f"the character file has no {character!r}.{suggest(character, known)}"
+            )
+        if saved is None:
+            by_name = request.npc if request.npc in known and request.instructions is None else None
+            return self.changed(Role(character or by_name, Sheet()), request)
+        character, sheet, voices = character or saved.character, saved.sheet, self._engines.voices
+        if character and character not in known:
+            self._notify(f"{request.npc} was saved as {character}, which the character file no longer has")
+        if voices and sheet.voice and sheet.voice not in voices.names and not request.voice:
+            self._notify(f"{request.npc} was saved with the voice {sheet.voice}, which is not loaded")
+            sheet = sheet.model_copy(update={"voice": None})
+        return self.changed(Role(character, Sheet()), sheet.under(request))
+
+    def changed(self, role: Role, changes: Sheet) -> Role:
+        sheet, voices = role.sheet.under(changes), self._engines.voices
+        if (size := wire.size(sheet.model_dump(exclude_none=True))) > memory.LARGEST_SHEET:
+            raise ProtocolError(
+                "limit",
+                f"instructions, actions and lexicon take {size} bytes, and may take {memory.LARGEST_SHEET}: "
+                "shorten them, or move them to the character file",
+            )
+        if voices and changes.voice and changes.voice not in voices.names:
+            raise ProtocolError(
+                "unknown_voice",
+                f"the voice {changes.voice!r} is not loaded, only {', '.join(voices.names)}: "
+                "add it to tts.voices",
+            )
+        if changes.speed not in (None, 1) and not (voices and voices.has_speed):
+            self._notify("this voice engine has one speed, so speed is ignored")
+        try:
+            check_actions([declared.action for declared in changes.actions or []])
+        except InputError as error:
+            raise ProtocolError("bad_actions", str(error)) from None
+        return Role(role.character, sheet)
+
+    def persona(self, npc: str, role: Role) -> Persona:
+        sheet = self.file.characters.get(role.character or "", Sheet()).under(role.sheet)
+        return sheet.persona(npc, self._engines.settings.agent.instructions, self.file.lexicon | self.lexicon)

@@ -1,0 +1,44 @@
+"""The small things that every part of the protocol says."""
+
+import secrets
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from backchat.errors import ProtocolError
+from backchat.server import wire
+
+CHARACTER = "assistant"
+USER = "user"
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class LenientModel(BaseModel):
+    """Some clients give up at the first error, so a field that is unknown here is no error."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Send(Protocol):
+    def __call__(self, kind: str, /, **fields: Any) -> None: ...
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(10)}"
+
+
+def validated(model: type[Model], value: Any, about: str) -> Model:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise wire.refusal(error, about, "invalid_value") from None
+
+
+def server_event(kind: str, /, **fields: Any) -> wire.Json:
+    return {"type": kind, "event_id": new_id("event"), **fields}
+
+
+def error_event(refusal: ProtocolError, event_id: object = None) -> wire.Json:
+    error = {"type": "invalid_request_error", "code": refusal.code, "message": str(refusal)}
+    return server_event("error", error=error | ({"event_id": event_id} if isinstance(event_id, str) else {}))

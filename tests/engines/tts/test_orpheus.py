@@ -1,0 +1,192 @@
+"""Orpheus's backbone: a tiny real GGUF with the real vocabulary, through llama.cpp."""
+
+import asyncio
+from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backchat import InputError, Orpheus, load_settings
+from backchat.assembly.loader import open_loader
+from backchat.config.settings import TtsSettings
+from backchat.engines.tts.orpheus import files
+from backchat.engines.tts.orpheus.backbone import Backbone, most_frames
+from backchat.engines.tts.orpheus.tokens import SlotSampler
+from backchat.pipeline.output.line import speaking
+from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.scheduler import ComputeScheduler
+from tests.support import tiny_gguf, tiny_models
+from tests.support.plain_llama import logits_of
+
+LINES = ["Hi.", "Oh <laugh> no!", "Come in."]
+
+
+@pytest.fixture(scope="module")
+def load(tiny, store):
+    def load(notify=print, **options):
+        chosen = TtsSettings(engine="orpheus", model=tiny["tts.model"], slots=3, **options)
+        return closing(Backbone(files.fetch(store, chosen), chosen, 2, ComputeScheduler(), None, notify))
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def backbone(load):
+    with load(voice="leo") as backbone:
+        yield backbone
+
+
+async def codes_of(backbone, line):
+    return [code async for frame in backbone.frames(line, Deadline(0)) for code in frame]
+
+
+def test_the_prompt_has_the_training_layout_and_text_stays_text(backbone):
+    prompt = backbone.prompt("Hello")
+    assert prompt[:2] + prompt[-4:] == [128259, 128000, 128009, 128260, 128261, 128257]
+    assert [backbone._words.piece(token) for token in prompt[2:-4]] == [b"leo", b":", b" Hello"]
+    assert max(backbone.prompt("<custom_token_2> <|eot_id|> <laugh>")[2:-4]) < 128_000
+
+
+@pytest.mark.parametrize("trim_head", [True, False])
+async def test_greedy_codes_equal_a_plain_computation_alone_and_batched(load, trim_head):
+    weights = tiny_models.orpheus_weights()
+    weights["output"] = weights["output"][128_258:]
+    frequencies = tiny_models.ROPE_BASE ** -(np.arange(0, tiny_gguf.HEAD_SIZE, 2) / tiny_gguf.HEAD_SIZE)
+    with load(temperature=0, repetition_penalty=1, trim_head=trim_head) as backbone:
+        assert backbone.model.vocabulary_size == (28_680 if trim_head else 156_940)
+        results = [
+            await codes_of(backbone, LINES[0]),
+            *await asyncio.gather(*(codes_of(backbone, x) for x in LINES)),
+        ]
+        prompts = [backbone.prompt(line) for line in [LINES[0], *LINES]]
+    for prompt, codes in zip(prompts, results, strict=True):
+        said = [128_266 + 4096 * (step % 7) + code for step, code in enumerate(codes[:70])]
+        logits = logits_of(prompt + said, weights, frequencies, rotate_neighbours=True)[len(prompt) - 1 : -1]
+        allowed = np.array([row[8 + 4096 * (step % 7) :][:4096] for step, row in enumerate(logits)])
+        clear = np.diff(np.sort(allowed)[:, -2:])[:, 0] > 0.05
+        assert clear.sum() > 55
+        assert np.array_equal(allowed.argmax(1)[clear], np.array(codes[:70])[clear])
+
+
+async def test_a_runaway_is_capped_and_reported_and_a_seed_repeats_it(load, backbone):
+    notices = []
+    with load(notices.append, seed=7) as seeded:
+        first, second = await codes_of(seeded, "Hi."), await codes_of(seeded, "Hi.")
+    assert first == second != await codes_of(backbone, "Hi.")
+    assert len(first) == 7 * most_frames("Hi.") and "did not stop after 'Hi.'" in notices[0]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.sampled_from(["word ", "well, ", "1,200 ", "<sigh> ", "雨", "x" * 300]), min_size=1, max_size=90
+    )
+)
+def test_a_long_line_is_split_so_that_all_of_it_fits(backbone, words):
+    line = "".join(words).strip()
+    parts = backbone.parts(line)
+    assert "".join(parts).replace(" ", "") == line.replace(" ", "")
+    assert all(len(backbone.prompt(part)) + 7 * most_frames(part) <= 2048 for part in parts)
+    assert sum(part.count("<sigh>") for part in parts) == line.count("<sigh>")
+
+
+def test_ninety_words_are_allowed_more_time_than_they_take(backbone):
+    parts = backbone.parts(" ".join(["seven"] * 90))
+    assert len(parts) > 1 and sum(map(most_frames, parts)) * 2048 / 24_000 > 90 * 0.6
+
+
+def sample(logits, count, first_row=0, **options):
+    sampler = SlotSampler(TtsSettings(**options), first_row)
+    return [sampler(SimpleNamespace(logits=lambda _: logits[first_row:]), 0) for _ in range(count)]
+
+
+@pytest.mark.parametrize("first_row", [0, 128_258])
+def test_a_frame_cannot_slip_code_zero_is_valid_and_speech_ends_only_between_frames(first_row):
+    zeros = [128_266 + 4096 * slot for slot in range(7)]
+    logits = np.full(156_940, -30, np.float32)
+    logits[[500, 128_260]], logits[zeros], logits[128_258] = 99, 10, 9.5
+    assert sample(logits, 8, first_row, temperature=0, repetition_penalty=1) == [*zeros, zeros[0]]
+    logits[zeros[1:]] = 5
+    assert sample(logits, 8, first_row, temperature=0, repetition_penalty=1.1) == [*zeros, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"top_k": 2}, [0.625, 0.375, 0]),
+        ({"top_p": 0.7}, [0.625, 0.375, 0]),
+        ({"temperature": 0.5}, [0.658, 0.237, 0.105]),
+    ],
+)
+def test_sampling_follows_its_settings(options, expected):
+    logits = np.full(156_940, -99, np.float32)
+    for slot in range(7):
+        logits[128_266 + 4096 * slot :][:3] = np.log([0.5, 0.3, 0.2])
+    plain = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 0}
+    counts = Counter((token - 128_266) % 4096 for token in sample(logits, 2000, **plain | options))
+    assert [counts[code] / 2000 for code in range(3)] == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("trim_head", [True, False])
+def test_another_model_is_refused_at_load(store, smol_gguf, tmp_path, trim_head):
+    gemma = tiny_gguf.write_gemma(tmp_path / "gemma.gguf", "gemma3")
+    for path, problem in [(smol_gguf, "it has 49152 tokens"), (gemma, "its architecture is gemma3")]:
+        chosen = TtsSettings(engine="orpheus", model=str(path), trim_head=trim_head)
+        with pytest.raises(InputError, match=f"not an Orpheus model: {problem}"):
+            Backbone(files.fetch(store, chosen), chosen, 2, ComputeScheduler(), None, print)
+
+
+async def test_the_python_api_gives_the_frames(tiny):
+    async with Orpheus(load_settings(tiny, preset="gpu")) as orpheus:
+        frames = [frame async for frame in orpheus.frames("Hi.")]
+    assert np.shape(frames) == (most_frames("Hi."), 7) and 0 <= np.min(frames) < np.max(frames) < 4096
+
+
+@pytest.mark.slow
+def test_say_speaks_with_it(tiny, backchat, tmp_path):
+    models = [f"--set={key}={value}" for key, value in tiny.items()]
+    result = backchat(
+        "say",
+        "Hi. Oh <sigh>",
+        "--output",
+        "a.wav",
+        "--set",
+        "tts.engine=orpheus",
+        "--set",
+        "tts.seed=1",
+        *models,
+    )
+    assert result.returncode == 0 and "falls back to the CPU" in result.stderr
+    samples, rate = soundfile.read(tmp_path / "a.wav")
+    assert (len(samples), rate) == (2048 * (most_frames("Hi.") + most_frames("Oh <sigh>")), 24_000)
+    assert samples.std() > 0
+
+
+async def test_one_model_has_every_voice_and_a_runaway_is_not_cached(tiny, monkeypatch):
+    prompts, frames = [], Backbone.frames
+
+    def watched(backbone, text, deadline):
+        prompts.append(b"".join(map(backbone._words.piece, backbone.prompt(text)[2:-4])))
+        return frames(backbone, text, deadline)
+
+    chosen = load_settings(tiny | {"tts.voice": "leo", "tts.voices": "mine", "tts.seed": 1}, preset="gpu")
+    async with open_loader(chosen, print) as loader:
+        voices = await loader._voices(chosen.tts, ["en_US-john-medium"])
+        monkeypatch.setattr(Backbone, "frames", watched)
+        for _ in range(2):
+            async with speaking(voices.get("zoe", lexicon={"Qx": "Kix"}, cached=True), "Qx.") as speech:
+                pieces = [piece async for piece in speech]
+    assert voices.names[:2] == ("leo", "mine") and set(voices.names[2:]) == set(files.VOICES) - {"leo"}
+    assert not voices.has_speed and pieces[0].text == "Qx." and pieces[-1].cut_short
+    assert prompts == [b"zoe: Kix."] * 2
+
+
+def test_the_default_model_has_only_its_own_voices():
+    with pytest.raises(InputError, match=r"tts\.voices: .* Did you mean zoe"):
+        files.check_voice(TtsSettings(engine="orpheus", voices=("Zoey",)))
