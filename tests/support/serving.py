@@ -51,10 +51,12 @@ async def fake_server(answer="Very good.", overrides=None, characters=TAVERN, se
         yield SimpleNamespace(url=url, server=server, llm=call.llm, call=call)
 
 
+_document = cache(schema.document)
+
+
 @cache
 def _validator(kind):
-    document = schema.document()
-    definitions = document["$defs"]
+    definitions = _document()["$defs"]
     [ref] = [
         ref
         for ref in definitions["server"]["oneOf"]
