@@ -1,1 +1,1 @@
-"""The asyncio graph: stages, the bounded channels between them, and what schedules and plays their work."""
+"""The streaming pipeline: stages, the bounded channels between them, scheduling and playback."""

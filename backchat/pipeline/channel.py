@@ -18,7 +18,7 @@ class Bound:
 
 
 class Channel(Generic[T]):
-    """One item always fits in an empty channel, so the load passes the bound by less than one item."""
+    """An empty channel always accepts an item, so the load may exceed the bound by less than one item."""
 
     def __init__(self, bound: Bound) -> None:
         self._bound = bound
@@ -37,7 +37,7 @@ class Channel(Generic[T]):
         self.push(item)
 
     def push(self, item: T) -> None:
-        """For a sender that cannot wait: the oldest items make room."""
+        """Add an item without waiting. If the channel is full, the oldest items are dropped."""
         while self.full:
             self._pop()
         self._items.append(item)
@@ -45,7 +45,7 @@ class Channel(Generic[T]):
         self._changed.set()
 
     def close(self) -> None:
-        """The receiver gets what is left, and then stops."""
+        """End the stream. The receiver still gets the items that are queued."""
         self._closed = True
         self._changed.set()
 

@@ -14,20 +14,20 @@ class Message:
     role: Literal["system", "user", "assistant"]
     text: str
     calls: tuple[Call, ...] = ()
-    """What the assistant did, after saying `text`."""
+    """The actions that the assistant called after saying `text`."""
     words: str = field(default="", compare=False)
-    """What the speaker said, if `text` also tells who that was."""
+    """The speaker's words alone, if `text` also names the speaker."""
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """What one reply may do. All `actions` are described to the model, so that its prompt stays warm."""
+    """The options of one reply. The prompt describes all `actions`, so that the prompt cache stays valid."""
 
     actions: tuple[Action, ...] = ()
     allowed: tuple[str, ...] | None = None
-    """The names of the actions that may be called now, if not all."""
+    """The names of the actions that may be called now. None allows all."""
     required: bool = False
-    """Whether one of them must be."""
+    """Whether the reply must call one of the allowed actions."""
     max_tokens: int | None = None
     """A limit below `llm.max_tokens`."""
 
@@ -37,7 +37,7 @@ PLAIN = GenerationOptions()
 
 @dataclass(frozen=True)
 class Usage:
-    """What a reply has cost so far."""
+    """The tokens and the time that a reply has used so far."""
 
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -52,33 +52,36 @@ LlmChunk = str | Call | Usage
 
 @dataclass(frozen=True)
 class PunctuationOdds:
-    """How likely an LLM finds it that a turn's last word is followed by a closing mark, and by a comma."""
+    """An LLM's probabilities that a turn's last word is followed by a closing mark, and by a comma."""
 
     stop: float
     comma: float
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
-    """Without empty messages, and with neighbours of one role joined, as chat templates demand.
+    """Drop empty messages and merge consecutive ones of the same role, as chat templates require.
 
-    Nothing is joined to the end of a message with calls, since their results come between.
+    Nothing is appended to a message with calls, since their results come next.
     """
     merged: list[Message] = []
-    joint = " "
+    separator = " "
     for message in messages:
         if not (text := message.text.strip()) and not message.calls:
             continue
         if message.role == "assistant" and all(earlier.role == "system" for earlier in merged):
             merged.append(Message("user", "..."))  # the character spoke first
         if merged and merged[-1].role == message.role and not merged[-1].calls:
-            text = f"{merged.pop().text}{joint}{text}".rstrip()
+            text = f"{merged.pop().text}{separator}{text}".rstrip()
         merged.append(Message(message.role, text, message.calls))
-        joint = "\n" if message.text.endswith("\n") else " "
+        separator = "\n" if message.text.endswith("\n") else " "
     return merged
 
 
 def check_room(tokens: int, settings: LlmSettings, *, preparing: bool = False) -> None:
-    """While preparing, room is also kept for the user's next turn, so old turns leave between replies."""
+    """Raise `PromptTooLong` unless the prompt leaves room for a reply.
+
+    A prefill also reserves room for the user's next turn, so that old turns are evicted between replies.
+    """
     room = settings.context - settings.max_tokens
     if tokens + (min(room // 4, 128) if preparing else 0) > room:
         raise PromptTooLong(
@@ -88,4 +91,4 @@ def check_room(tokens: int, settings: LlmSettings, *, preparing: bool = False) -
 
 
 TextOrChat = str | Sequence[Message]
-"""Raw text to go on from, or a chat."""
+"""Raw text to continue, or a chat."""

@@ -12,7 +12,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 Stage = Callable[[AsyncIterator[In]], AsyncIterator[Out]]
-"""An async generator function from one stream to another. It knows nothing of bounds or interruption."""
+"""An async generator function from one stream to another. The graph handles bounds and cancellation."""
 
 ONE_ITEM = Bound(1)
 
@@ -48,7 +48,7 @@ class Flow(Generic[In]):
 
 @asynccontextmanager
 async def open_graph() -> AsyncIterator[Graph]:
-    """Leaving the block, in any way, ends every stage. A stage that fails ends the block."""
+    """Open a graph. Leaving the block cancels every stage, and a stage that fails ends the block."""
     async with asyncio.TaskGroup() as group:
         graph = Graph(group)
         yield graph

@@ -1,4 +1,4 @@
-"""Lets a stage show its work to whoever is recording, without being handed the recorder."""
+"""Lets a stage send trace data to the active recorder, through a context variable."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,6 +11,6 @@ reply_id: ContextVar[int | None] = ContextVar("reply_id", default=None)
 
 
 def trace(stage: str, **details: Any) -> None:
-    """`details` are read later, on another thread, so they must not change."""
+    """Record `details`, if tracing is on. They must not change afterwards: another thread reads them."""
     if record := tracer.get():
         record(stage, {"reply": reply_id.get(), **details})

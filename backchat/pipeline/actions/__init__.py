@@ -1,4 +1,4 @@
-"""What a character can do besides talking, declared with JSON Schema."""
+"""Actions (tool calls): what a character can do besides talking, declared with JSON Schema."""
 
 import json
 import re
@@ -8,13 +8,13 @@ from typing import Any
 
 from backchat.errors import InputError
 from backchat.pipeline.actions.grammar import MAX_EXPANSION, MAX_VALUES
-from backchat.pipeline.actions.schema import Schema, parts_of, read_schema
+from backchat.pipeline.actions.schema import Schema, count_containers, read_schema
 
 MAX_ACTIONS = 64
 MAX_BYTES = 32 * 1024
-"""Of all names, descriptions and schemas together."""
-MAX_PARTS = 1024
-"""The JSON objects and arrays in all schemas together. Checking takes time for each."""
+"""The limit on the size of all names, descriptions and schemas together."""
+MAX_CONTAINERS = 1024
+"""The limit on JSON objects and arrays in all schemas together. Each one takes time to check."""
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -32,7 +32,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Call:
-    """`arguments` is a JSON object. In a history, `result` is what came of the call, once that is known."""
+    """A call of an action. `arguments` is a JSON object; in a history, `result` is set once it is known."""
 
     name: str
     arguments: str
@@ -40,11 +40,11 @@ class Call:
 
 
 def check_actions(actions: Sequence[Action]) -> None:
-    """Raise `InputError` for a declaration that could not be honoured."""
+    """Raise `InputError` if a declaration is invalid, unsupported or too large."""
     if len(actions) > MAX_ACTIONS:
         raise InputError(f"there are {len(actions)} actions, but at most {MAX_ACTIONS} are allowed")
     names = set()
-    size = parts = values = expansion = 0
+    size = containers = values = expansion = 0
     for action in actions:
         if not _NAME.fullmatch(action.name):
             raise InputError(f"an action's name is 1 to 64 letters, digits, _ or -, not {action.name[:80]!r}")
@@ -52,12 +52,12 @@ def check_actions(actions: Sequence[Action]) -> None:
             raise InputError(f"two actions are named {action.name}")
         names.add(action.name)
         try:
-            parts += parts_of(action.parameters)
+            containers += count_containers(action.parameters)
             size += _size_of(action)
-            if size > MAX_BYTES or parts > MAX_PARTS:
+            if size > MAX_BYTES or containers > MAX_CONTAINERS:
                 raise InputError(
                     f"the actions are too large: together they may take {MAX_BYTES} bytes "
-                    f"and {MAX_PARTS} JSON objects and arrays"
+                    f"and {MAX_CONTAINERS} JSON objects and arrays"
                 )
             values += action.schema.values
             expansion += action.schema.expansion

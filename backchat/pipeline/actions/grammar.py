@@ -1,7 +1,8 @@
-"""A grammar (GBNF) whose every sentence is JSON that fits a schema.
+"""Builds a grammar (GBNF) that generates only JSON that fits a schema.
 
-It need not allow all that fits: keys come in one order, and spacing is fixed. llama_cpp's own converter
-will not do: it ignores numeric bounds, drops keywords beside a list of types and lets strings break JSON.
+The grammar may be narrower than the schema: keys come in one order, and spacing is fixed. llama_cpp's
+converter is not used, because it ignores numeric bounds, drops keywords beside a list of types and allows
+strings that are not valid JSON.
 """
 
 import hashlib
@@ -16,23 +17,23 @@ from backchat.pipeline.actions.numbers import bounds, number_rule
 from backchat.pipeline.actions.parts import (
     CHOICES,
     KEYWORDS,
-    Part,
-    apart,
-    both_of,
+    Subschema,
+    are_disjoint,
     constants,
+    intersect,
     listed,
     resolve,
 )
-from backchat.pipeline.actions.patterns import MAX_REPEATS, Unwritable, literal, pattern_rule, repeated
+from backchat.pipeline.actions.patterns import MAX_REPEATS, UnsupportedSchema, literal, pattern_rule, repeated
 
 MAX_VALUES = 512
-"""The parameters, items and choices of all schemas together, counting each use of a reference."""
+"""The limit on parameters, items and choices in all schemas together. Each use of a reference counts."""
 MAX_EXPANSION = 64 * 1024
-"""The bytes of all references and enums, counted at each use. It bounds the time that reading them takes."""
-DEAR = 16
-"""What a pattern's character, or one of the values that `multipleOf` allows, counts as."""
+"""The limit on the bytes of all references and enums, counted at each use. It bounds compile time."""
+EXPANSION_WEIGHT = 16
+"""The bytes counted for each character of a pattern, and for each value that `multipleOf` allows."""
 MAX_NESTING = 32
-LONGEST_STRING = 1000
+MAX_STRING_LENGTH = 1000
 
 
 _DATE = r"[12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -43,18 +44,18 @@ _CHARACTER = r'[^"\\\x00-\x1f\x7f] | "\\" ["\\n]'
 
 
 class Grammar:
-    def __init__(self, document: Part, fits: Callable[[Part, Any], bool]) -> None:
+    def __init__(self, document: Subschema, fits: Callable[[Subschema, Any], bool]) -> None:
         """`document` is valid JSON Schema, and `fits` checks a value against a part of it."""
         self._document = document
         self._fits = fits
         self._names: dict[str, str] = {}
-        self._inside: list[list[str]] = []
-        """For each value that is being written, the references followed to reach its schema."""
+        self._ref_stack: list[list[str]] = []
+        """A stack: for each value being compiled, the references followed to reach its schema."""
         self.values = self.expansion = 0
         self._prefix = hashlib.sha256(json.dumps(document).encode()).hexdigest()[:16]
         self.root = self._value(document)
         self.rules = "\n".join(f"{name} ::= {rule}" for rule, name in self._names.items())
-        """Their names are this schema's own, so that the rules of several can be put together."""
+        """Rule names have a prefix unique to this schema, so several schemas' rules can be concatenated."""
 
     def _name(self, rule: str) -> str:
         return self._names.setdefault(rule, f"{self._prefix}-{len(self._names)}")
@@ -66,24 +67,24 @@ class Grammar:
                 "its parameters are too large once references, enums and patterns are spelled out"
             )
 
-    def _value(self, schema: Part | bool) -> str:
-        if len(self._inside) > MAX_NESTING:
+    def _value(self, schema: Subschema | bool) -> str:
+        if len(self._ref_stack) > MAX_NESTING:
             raise InputError(f"its references are nested more than {MAX_NESTING} levels deep")
-        self._inside.append([])
+        self._ref_stack.append([])
         try:
             return self._rule(schema)
         finally:
-            self._inside.pop()
+            self._ref_stack.pop()
 
-    def _optional(self, schema: Part | bool) -> str | None:
-        """None for a value that has to be left out."""
+    def _optional(self, schema: Subschema | bool) -> str | None:
+        """Return the value's rule, or None if the schema allows no value, so that it must be omitted."""
         try:
             return self._value(schema)
-        except _Impossible:
+        except _Unsatisfiable:
             return None
 
-    def _rule(self, schema: Part | bool) -> str:
-        schema = self._flat(schema)
+    def _rule(self, schema: Subschema | bool) -> str:
+        schema = self._flatten(schema)
         if keyword := next((keyword for keyword in CHOICES if keyword in schema), None):
             return self._choice(schema, keyword)
         if "const" in schema or "enum" in schema:
@@ -92,49 +93,49 @@ class Grammar:
         kinds = listed(schema.get("type", hinted[:1] or ["string", "number", "boolean", "null"]))
         return self._name(" | ".join(self._typed(schema, kind) for kind in kinds))
 
-    def _flat(self, schema: Part | bool) -> Part:
-        """The schema with what `$ref` and `allOf` add to it."""
+    def _flatten(self, schema: Subschema | bool) -> Subschema:
+        """Return the schema with its `$ref` and `allOf` merged in."""
         self.values += 1
         if self.values > MAX_VALUES:
             raise InputError(f"its parameters are too large: they may have {MAX_VALUES} values")
         if schema is False:
-            raise _Impossible("a required value allows nothing")
+            raise _Unsatisfiable("a required value allows nothing")
         if schema is True:
             return {}
         flat = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
         for part in [*([self._follow(schema["$ref"])] if "$ref" in schema else []), *schema.get("allOf", [])]:
-            flat = both_of(flat, self._flat(part))
+            flat = intersect(flat, self._flatten(part))
         return flat
 
-    def _follow(self, reference: str) -> Part | bool:
-        if reference in self._inside[-1] or len(self._inside[-1]) > MAX_NESTING:
+    def _follow(self, reference: str) -> Subschema | bool:
+        if reference in self._ref_stack[-1] or len(self._ref_stack[-1]) > MAX_NESTING:
             raise InputError(f"the $ref {reference[:80]!r} goes round in a circle, or on for too long")
         target = resolve(self._document, reference)
-        if sum(reference in followed for followed in self._inside) > 1:
-            raise _Impossible(f"the $ref {reference[:80]!r} requires itself without end")
-        self._inside[-1].append(reference)
+        if sum(reference in followed for followed in self._ref_stack) > 1:
+            raise _Unsatisfiable(f"the $ref {reference[:80]!r} requires itself without end")
+        self._ref_stack[-1].append(reference)
         self._expand(len(json.dumps(target)))
         return target
 
-    def _choice(self, schema: Part, keyword: str) -> str:
+    def _choice(self, schema: Subschema, keyword: str) -> str:
         shared = {key: value for key, value in schema.items() if key != keyword}
-        followed = self._inside[-1]
+        followed = self._ref_stack[-1]
         parts, rules, failure = [], [], None
         for branch in schema[keyword]:
-            self._inside[-1] = list(followed)
+            self._ref_stack[-1] = list(followed)
             try:
-                parts.append(both_of(shared, self._flat(branch)))
+                parts.append(intersect(shared, self._flatten(branch)))
                 rules.append(self._rule(parts[-1]))
-            except Unwritable as error:
+            except UnsupportedSchema as error:
                 failure = error
-        if keyword == "oneOf" and not all(apart(*pair) for pair in combinations(parts, 2)):
+        if keyword == "oneOf" and not all(are_disjoint(*pair) for pair in combinations(parts, 2)):
             raise InputError("the choices of a oneOf must differ in type or in a constant: use anyOf")
         only_null = set(rules) == {self._name('"null"')}
-        if failure and (not rules or (only_null and not isinstance(failure, _Impossible))):
+        if failure and (not rules or (only_null and not isinstance(failure, _Unsatisfiable))):
             raise failure
         return self._name(" | ".join(rules))
 
-    def _constants(self, schema: Part) -> str:
+    def _constants(self, schema: Subschema) -> str:
         if extra := {"pattern", *KEYWORDS["object"], *KEYWORDS["array"]} & schema.keys():
             raise InputError(f"the keyword {min(extra)} is not supported beside enum or const")
         self._expand(len(json.dumps(constants(schema))))
@@ -144,10 +145,10 @@ class Grammar:
 
     def _values(self, values: list[Any], if_none: str) -> str:
         if not values:
-            raise Unwritable(if_none)
+            raise UnsupportedSchema(if_none)
         return self._name(" | ".join(literal(json.dumps(value, ensure_ascii=False)) for value in values))
 
-    def _typed(self, schema: Part, kind: str) -> str:
+    def _typed(self, schema: Subschema, kind: str) -> str:
         match kind:
             case "object":
                 return self._object(schema)
@@ -160,35 +161,37 @@ class Grammar:
             case _:
                 return '"true" | "false"' if kind == "boolean" else '"null"'
 
-    def _number(self, schema: Part, kind: str) -> str:
+    def _number(self, schema: Subschema, kind: str) -> str:
         if schema.get("multipleOf", 1) != 1:
             step = Fraction(str(schema["multipleOf"]))
             low, high = bounds(schema, step)
             if high - low >= MAX_REPEATS:
-                raise Unwritable(f"multipleOf needs a minimum and a maximum under {MAX_REPEATS} steps apart")
-            self._expand(DEAR * max(0, high - low))
+                raise UnsupportedSchema(
+                    f"multipleOf needs a minimum and a maximum under {MAX_REPEATS} steps apart"
+                )
+            self._expand(EXPANSION_WEIGHT * max(0, high - low))
             multiples = (n * step for n in range(low, high + 1))
             values = [int(value) if value.denominator == 1 else float(value) for value in multiples]
             return self._values([value for value in values if self._fits(schema, value)], "no multiple fits")
-        if rule := number_rule(schema, whole=kind == "integer" or "multipleOf" in schema):
+        if rule := number_rule(schema, integer=kind == "integer" or "multipleOf" in schema):
             return rule
-        raise Unwritable(f"no {kind} lies between its minimum and its maximum")
+        raise UnsupportedSchema(f"no {kind} lies between its minimum and its maximum")
 
-    def _string(self, schema: Part) -> str:
+    def _string(self, schema: Subschema) -> str:
         shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
         if pattern := schema.get("pattern") or (
             schema.get("format") in _FORMATS and f"^{_FORMATS[schema['format']]}$"
         ):
-            self._expand(DEAR * len(pattern))
+            self._expand(EXPANSION_WEIGHT * len(pattern))
             inside = pattern_rule(pattern, shortest, longest, self._name)
         else:
-            inside = repeated(self._name(_CHARACTER), shortest, longest, LONGEST_STRING)
+            inside = repeated(self._name(_CHARACTER), shortest, longest, MAX_STRING_LENGTH)
         return rf'"\"" {inside} "\""'
 
-    def _array(self, schema: Part) -> str:
+    def _array(self, schema: Subschema) -> str:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         if schema.get("uniqueItems") and (least > 1 or "prefixItems" in schema):
-            raise Unwritable("uniqueItems is not supported with prefixItems, or with minItems above 1")
+            raise UnsupportedSchema("uniqueItems is not supported with prefixItems, or with minItems above 1")
         leading = [self._value(part) for part in schema.get("prefixItems", [])][:most]
         least, most = max(0, least - len(leading)), None if most is None else most - len(leading)
         items = schema.get("items", True)
@@ -203,7 +206,7 @@ class Grammar:
                 written = f"({item} {others}){'' if least else '?'}"
         return f'"[" {written} "]"'
 
-    def _object(self, schema: Part) -> str:
+    def _object(self, schema: Subschema) -> str:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         others = schema.get("additionalProperties", True)
         other_value = self._optional(others) if "additionalProperties" in schema else None
@@ -221,17 +224,18 @@ class Grammar:
         if schema.get("minProperties", 0) > len(required) or schema.get("maxProperties", len(members)) < len(
             members
         ):
-            raise Unwritable("minProperties and maxProperties are not supported beside properties")
-        # Built from the end: what may follow an earlier member, and what may come if there is none.
+            raise UnsupportedSchema("minProperties and maxProperties are not supported beside properties")
+        # Build from the last member backwards. `following` matches the remaining members after an earlier one
+        # was written, and `opening` matches them if none was.
         following = opening = '""'
         for needed, member in reversed(members):
             opening = self._name(f"{member} {following}" + ("" if needed else f" | {opening}"))
             following = self._name(f'(", " {member}){"" if needed else "?"} {following}')
         return f'"{{" {opening} "}}"'
 
-    def _mapping(self, schema: Part, value: str) -> str:
+    def _mapping(self, schema: Subschema, value: str) -> str:
         if (least := schema.get("minProperties", 0)) > 1:
-            raise Unwritable("minProperties above 1 is not supported, since keys might repeat")
+            raise UnsupportedSchema("minProperties above 1 is not supported, since keys might repeat")
         key = self._value({"allOf": [{"type": "string"}, schema.get("propertyNames", True)]})
         if (most := schema.get("maxProperties")) == 0 and not least:
             return '"{}"'
@@ -239,5 +243,5 @@ class Grammar:
         return f'"{{" ({key} ": " {value} {others}){"" if least else "?"} "}}"'
 
 
-class _Impossible(Unwritable):
-    """The schema itself leaves no value here, so leaving an optional one out hides nothing."""
+class _Unsatisfiable(UnsupportedSchema):
+    """The schema allows no value here, so an optional one can be omitted without an error."""

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 DIGITS = 15
-"""Before the point. Any JSON reader holds that many exactly."""
+"""The most digits before the decimal point. Any JSON parser represents that many exactly."""
 DECIMALS = 6
 
 
@@ -22,12 +22,12 @@ def bounds(schema: dict[str, Any], step: Fraction) -> tuple[int, int]:
     return max([-most, *lows]), min([most, *highs])
 
 
-def number_rule(schema: dict[str, Any], *, whole: bool) -> str | None:
-    """None if no number lies between the schema's bounds."""
-    low, high = bounds(schema, Fraction(1, 1 if whole else 10**DECIMALS))
+def number_rule(schema: dict[str, Any], *, integer: bool) -> str | None:
+    """Return a rule for the numbers within the schema's bounds, or None if there are none."""
+    low, high = bounds(schema, Fraction(1, 1 if integer else 10**DECIMALS))
     if low > high:
         return None
-    unsigned: Callable[[int, int], str] = _whole if whole else _decimal
+    unsigned: Callable[[int, int], str] = _integer if integer else _decimal
     positive = [unsigned(max(low, 0), high)] if high >= 0 else []
     negative = [f'"-" {unsigned(max(-high, 1), -low)}'] if low < 0 else []
     return _either(positive + negative)
@@ -38,7 +38,7 @@ def _either(rules: list[str]) -> str:
 
 
 def _padded(low: str, high: str) -> str:
-    """The strings of digits from `low` to `high`, which are equally long."""
+    """Return a rule for the digit strings from `low` to `high`, which have the same length."""
     if low == high:
         return f'"{low}"'
     rest = len(low) - 1
@@ -56,7 +56,7 @@ def _padded(low: str, high: str) -> str:
     return _either(rules)
 
 
-def _whole(low: int, high: int) -> str:
+def _integer(low: int, high: int) -> str:
     shortest, longest = len(str(low)), len(str(high))
     if shortest == longest:
         return _padded(str(low), str(high))
@@ -85,5 +85,5 @@ def _decimal(low: int, high: int) -> str:
     top = 10**DECIMALS - 1
     rules = [f'"{first}" {_fraction(low, top)}', f'"{last}" {_fraction(0, high)}']
     if last - first > 1:
-        rules.append(f"{_whole(first + 1, last - 1)} {_fraction(0, top)}")
+        rules.append(f"{_integer(first + 1, last - 1)} {_fraction(0, top)}")
     return _either(rules)

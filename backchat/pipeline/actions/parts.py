@@ -1,4 +1,4 @@
-"""Parts of a JSON Schema: finding, combining and telling them apart."""
+"""Walks, resolves, merges and compares the subschemas of a JSON Schema."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from backchat.errors import InputError
 
-Part = dict[str, Any]
+Subschema = dict[str, Any]
 
 KEYWORDS = {
     "object": {
@@ -23,12 +23,12 @@ KEYWORDS = {
 }
 CHOICES = ("anyOf", "oneOf")
 _CONSTRAINTS = {"type", "enum", "const", "$ref", "allOf", *CHOICES}.union(*KEYWORDS.values())
-# The second of each applies to whatever the first does not list in the same schema.
+# In each pair, the second keyword applies to whatever the first does not list in the same schema.
 _PAIRS = (("properties", "additionalProperties"), ("prefixItems", "items"))
 
 
-def walk(schema: Part | bool) -> Iterator[Part]:
-    """A schema and all that are written inside it."""
+def walk(schema: Subschema | bool) -> Iterator[Subschema]:
+    """Yield a schema and all the subschemas nested in it."""
     if isinstance(schema, dict):
         yield schema
         inner = [schema[key] for key in ("items", "additionalProperties", "propertyNames") if key in schema]
@@ -40,8 +40,8 @@ def walk(schema: Part | bool) -> Iterator[Part]:
             yield from walk(part)
 
 
-def resolve(document: Part, reference: str) -> Part | bool:
-    """Only to places that were checked as schemas."""
+def resolve(document: Subschema, reference: str) -> Subschema | bool:
+    """Return the target of a `$ref`. Only locations that were validated as schemas are allowed."""
     if reference == "#":
         return document
     start, *path = (part.replace("~1", "/").replace("~0", "~") for part in unquote(reference).split("/"))
@@ -61,12 +61,12 @@ def listed(kinds: str | list[str]) -> list[str]:
     return [kinds] if isinstance(kinds, str) else kinds
 
 
-def constants(schema: Part) -> list[Any]:
+def constants(schema: Subschema) -> list[Any]:
     return [schema["const"]] if "const" in schema else list(schema.get("enum", []))
 
 
-def both_of(first: Part, second: Part) -> Part:
-    """One schema that asks all that two do."""
+def intersect(first: Subschema, second: Subschema) -> Subschema:
+    """Return one schema with the constraints of both."""
     both = second | first
     clashes = {key for key in first.keys() & second.keys() & _CONSTRAINTS if first[key] != second[key]}
     if "required" in clashes:
@@ -85,8 +85,8 @@ def both_of(first: Part, second: Part) -> Part:
     return both
 
 
-def apart(first: Part, second: Part) -> bool:
-    """Whether it is plain that no value fits both."""
+def are_disjoint(first: Subschema, second: Subschema) -> bool:
+    """Whether types or constants prove that no value fits both schemas."""
     kinds = [
         {kind.replace("integer", "number") for kind in listed(part.get("type", []))}
         for part in (first, second)
@@ -102,5 +102,5 @@ def apart(first: Part, second: Part) -> bool:
         if key in first.get("required", []) and key in second.get("required", [])
     ]
     return kinds[0] == kinds[1] == {"object"} and any(
-        isinstance(a, dict) and isinstance(b, dict) and apart(a, b) for a, b in tags
+        isinstance(a, dict) and isinstance(b, dict) and are_disjoint(a, b) for a, b in tags
     )

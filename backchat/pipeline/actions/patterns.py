@@ -8,10 +8,10 @@ from typing import Any
 
 from backchat.errors import InputError
 
-# The standard library's own reading of a pattern. It has no public name, but many libraries rely on it.
+# The standard library's regex parser. It is private, but many libraries rely on it.
 _parser = importlib.import_module("re._parser")
 
-LONGEST_PATTERN = 512
+MAX_PATTERN_LENGTH = 512
 MAX_REPEATS = 256
 
 _ASCII = frozenset(map(chr, range(32, 127)))
@@ -26,12 +26,12 @@ _ESCAPED = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 Node = tuple[Any, Any]
 """An operation and its argument, as the parser gives them."""
-Name = Callable[[str], str]
-"""Makes a rule of an expression, and returns its name."""
+RuleNamer = Callable[[str], str]
+"""Registers an expression as a rule, and returns the rule's name."""
 
 
-class Unwritable(InputError):
-    """No grammar can keep to this part of a schema. Another choice in the schema may do instead."""
+class UnsupportedSchema(InputError):
+    """No grammar can enforce this part of a schema. Another branch of an anyOf or oneOf may still work."""
 
 
 def literal(text: str) -> str:
@@ -39,30 +39,33 @@ def literal(text: str) -> str:
 
 
 def repeated(rule: str, least: int, most: int | None, longest: int = MAX_REPEATS) -> str:
-    """llama.cpp spells out every repeat, and ignores an upper bound that it finds too high."""
+    """Repeat a rule, with the upper bound capped at `longest`.
+
+    llama.cpp expands every repeat, and ignores an upper bound that it finds too high.
+    """
     if least > longest or (most is not None and least > most):
-        raise Unwritable(f"a least length of {least} is above the greatest, or above {longest}")
+        raise UnsupportedSchema(f"a least length of {least} is above the greatest, or above {longest}")
     return f"{rule}{{{least},{'' if most is None else min(most, longest)}}}"
 
 
-def pattern_rule(pattern: str, shortest: int, longest: int | None, name: Name) -> str:
-    """The inside of the string, without its quotes."""
-    if len(pattern) > LONGEST_PATTERN:
-        raise InputError(f"a pattern may be {LONGEST_PATTERN} characters long, but one is {len(pattern)}")
+def pattern_rule(pattern: str, shortest: int, longest: int | None, name: RuleNamer) -> str:
+    """Return a rule for the string's contents, without its quotes."""
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise InputError(f"a pattern may be {MAX_PATTERN_LENGTH} characters long, but one is {len(pattern)}")
     try:
         with warnings.catch_warnings(action="ignore"):
             parsed = _parser.parse(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"{pattern!r} is not a pattern that Python can read: {error}") from None
-    _refuse_backtracking(list(parsed), pattern)
+    _reject_backtracking(list(parsed), pattern)
     if parsed.state.flags & ~re.UNICODE:
-        raise Unwritable(f"the flags in the pattern {pattern!r} are not supported")
-    if not any(str(operation) == "AT" and "END" in str(where) for operation, where in _all_in(list(parsed))):
+        raise UnsupportedSchema(f"the flags in the pattern {pattern!r} are not supported")
+    if not any(str(operation) == "AT" and "END" in str(where) for operation, where in _walk(list(parsed))):
         parsed.append(_parser.parse(".*")[0])  # anything may follow a match
     try:
-        return _sequence(_within(parsed, shortest, longest), name, first=True, last=True)
-    except Unwritable as error:
-        raise Unwritable(f"in the pattern {pattern!r}, {error}") from None
+        return _sequence(_limit_length(parsed, shortest, longest), name, first=True, last=True)
+    except UnsupportedSchema as error:
+        raise UnsupportedSchema(f"in the pattern {pattern!r}, {error}") from None
 
 
 def _branches(node: Node) -> list[list[Node]]:
@@ -72,18 +75,21 @@ def _branches(node: Node) -> list[list[Node]]:
     return [list(argument[-1])] if operation in ("SUBPATTERN", *_REPEATS) else []
 
 
-def _all_in(nodes: list[Node]) -> Iterator[Node]:
+def _walk(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         for branch in _branches(node):
-            yield from _all_in(branch)
+            yield from _walk(branch)
 
 
-def _refuse_backtracking(nodes: list[Node], pattern: str) -> None:
-    """A repeated group with choices inside is safe if a separator shows where each round begins or ends."""
-    for operation, argument in _all_in(nodes):
+def _reject_backtracking(nodes: list[Node], pattern: str) -> None:
+    """Reject a pattern that could backtrack catastrophically.
+
+    A repeated group with choices inside is safe if a separator marks where each repeat begins or ends.
+    """
+    for operation, argument in _walk(nodes):
         if str(operation) in _REPEATS and argument[1] > 1:
-            inside = list(_all_in(list(argument[2])))
+            inside = list(_walk(list(argument[2])))
             varies = any(
                 str(op) == "BRANCH" or (str(op) in _REPEATS and arg[0] != arg[1]) for op, arg in inside
             )
@@ -98,13 +104,13 @@ def _has_separator(nodes: list[Node]) -> bool:
         [nodes] = _branches(nodes[0])
     return any(
         str(edge[0]) == "LITERAL"
-        and not any(chr(edge[1]) in _characters(node) for node in _all_in(rest) if str(node[0]) in _SINGLE)
+        and not any(chr(edge[1]) in _characters(node) for node in _walk(rest) if str(node[0]) in _SINGLE)
         for edge, rest in ((nodes[0], nodes[1:]), (nodes[-1], nodes[:-1]))
     )
 
 
-def _within(parsed: Any, shortest: int, longest: int | None) -> list[Node]:
-    """The pattern's nodes, with its last repeated character held to what the lengths leave for it."""
+def _limit_length(parsed: Any, shortest: int, longest: int | None) -> list[Node]:
+    """Return the pattern's nodes, with its last repeated character limited so that the lengths hold."""
 
     def fits(nodes: list[Node]) -> bool:
         least, most = _parser.SubPattern(parsed.state, nodes).getwidth()
@@ -120,11 +126,11 @@ def _within(parsed: Any, shortest: int, longest: int | None) -> list[Node]:
             high = argument[1] if longest is None else min(argument[1], longest - most)
             if low <= high:
                 return [*before, (operation, (low, high, argument[2])), *after]
-    raise Unwritable("minLength and maxLength cannot be kept too: put the lengths in the pattern")
+    raise UnsupportedSchema("minLength and maxLength cannot be kept too: put the lengths in the pattern")
 
 
 def _characters(node: Node) -> frozenset[str]:
-    """Some of those that match: negated classes and the dot give only ASCII."""
+    """Return characters that match the node. Negated classes and the dot give only ASCII."""
     match str(node[0]), node[1]:
         case "LITERAL", code:
             return frozenset(chr(code))
@@ -146,12 +152,12 @@ def _one_of(characters: frozenset[str]) -> str:
     rules = ["[" + "".join(f"\\U{code:08x}" for code in plain) + "]"] if plain else []
     rules += [literal(escape) for character, escape in _ESCAPED.items() if character in characters]
     if not rules:
-        raise Unwritable("a class holds no printable character")
+        raise UnsupportedSchema("a class holds no printable character")
     return " | ".join(rules)
 
 
-def _sequence(nodes: list[Node], name: Name, *, first: bool, last: bool) -> str:
-    """`first` and `last` say whether nothing can come before and after, which is where anchors may be."""
+def _sequence(nodes: list[Node], name: RuleNamer, *, first: bool, last: bool) -> str:
+    """`first` and `last` mark the start and the end of the pattern, where anchors are allowed."""
     rules = []
     for index, node in enumerate(nodes):
         operation, argument = str(node[0]), node[1]
@@ -170,5 +176,7 @@ def _sequence(nodes: list[Node], name: Name, *, first: bool, last: bool) -> str:
             operation == "AT"
             and ((opens and "BEGIN" in str(argument)) or (closes and "END" in str(argument)))
         ):
-            raise Unwritable("look-arounds, back-references, flags and inner anchors are not supported")
+            raise UnsupportedSchema(
+                "look-arounds, back-references, flags and inner anchors are not supported"
+            )
     return " ".join(rules) or '""'

@@ -1,4 +1,4 @@
-"""The output that speaks through a full-duplex model, which runs on the microphone's clock."""
+"""Audio output through a full-duplex model, which steps on the microphone's clock."""
 
 import asyncio
 import time
@@ -26,21 +26,22 @@ from backchat.pipeline.trace import trace
 
 QUIET = 0.01
 PAUSE_FRAMES = 13
-# The share of `duplex.max_steps` from which a pause is used to start afresh.
-ROLL_OVER_FROM = 0.8
-# Played before the first frame, so that a step which is a little slower than the last leaves no gap.
-CUSHION_SECONDS = 0.04
-# After the input ends, the model has this long to begin an answer, and this long in all.
-ANSWER_WITHIN = 2.0
-LONGEST_ANSWER = 20.0
+# From this share of `duplex.max_steps` on, the model is reset at the next pause.
+EARLY_RESET_SHARE = 0.8
+# Silence played before the first frame, so that a step a little slower than the last leaves no gap.
+PREBUFFER_SECONDS = 0.04
+# After the input ends, the model has this many seconds to begin an answer, and this many in all.
+ANSWER_TIMEOUT = 2.0
+MAX_ANSWER_SECONDS = 20.0
 
 _SILENT = ForcedFrame(silence(DUPLEX_FRAME))
 
 
 class DuplexOutput(DuplexFeeder):
-    """The loudspeaker plays only the model. Replies reach it by being forced into the model's own stream.
+    """Plays only the model's audio. Replies are forced into the model's output stream.
 
-    Between files there is no clock to keep up with, so the input waits for each step and nothing is dropped.
+    When both input and output are files, it runs in lockstep: the input waits for each step, and no frame is
+    dropped.
     """
 
     def __init__(
@@ -59,52 +60,55 @@ class DuplexOutput(DuplexFeeder):
         self._settings = settings.duplex
         self._timeout = settings.runtime.timeout
         self._failing = False
-        self._improvises = settings.duplex.improvise or settings.duplex.mode == "alone"
+        self._speaks_freely = settings.duplex.improvise or settings.duplex.mode == "alone"
         self._lockstep = (
             loudspeaker if isinstance(loudspeaker, VirtualLoudspeaker) and not live_input else None
         )
         self._report: Report = lambda _: None
-        self._inward = Resampler(DUPLEX_RATE, live=True)
-        self._outward = Resampler(loudspeaker.rate, live=True)
+        self._input_resampler = Resampler(DUPLEX_RATE, live=True)
+        self._output_resampler = Resampler(loudspeaker.rate, live=True)
         self._framer = Framer(DUPLEX_FRAME)
-        self._heard: asyncio.Queue[Samples] = asyncio.Queue()
-        self._seconds_heard = 0.0
+        self._input_frames: asyncio.Queue[Samples] = asyncio.Queue()
+        self._input_seconds = 0.0
         self._steps = 0
         self._skipped = 0
-        self._skips_worth_a_notice = 1
-        self._frames_unheard = 0
-        self._frames_wordless = PAUSE_FRAMES
+        self._next_notice_at = 1
+        self._idle_frames = 0
+        self._frames_without_text = PAUSE_FRAMES
         self._word = ""
-        # Progress is reported when its frame sounds: a step after it went in, and after those before it.
-        self._inside: Played | None = None
-        self._sounding: deque[tuple[int, Played]] = deque()
+        # Progress is reported when its frame is played: one step after it entered the model, and after the
+        # frames queued before it.
+        self._progress_in_model: Played | None = None
+        self._pending_progress: deque[tuple[int, Played]] = deque()
 
     @property
     def clock(self) -> Callable[[], float] | None:
-        """The input's own time, where that may fall behind the wall's."""
-        return (lambda: self._seconds_heard) if self._lockstep else None
+        """In lockstep, a clock that follows the input, which may lag the wall clock. Otherwise None."""
+        return (lambda: self._input_seconds) if self._lockstep else None
 
     def may_still_answer(self, seconds_since_input: float) -> bool:
-        speaking = self._frames_wordless < PAUSE_FRAMES
-        return self._improvises and seconds_since_input < (LONGEST_ANSWER if speaking else ANSWER_WITHIN)
+        speaking = self._frames_without_text < PAUSE_FRAMES
+        return self._speaks_freely and seconds_since_input < (
+            MAX_ANSWER_SECONDS if speaking else ANSWER_TIMEOUT
+        )
 
     def reset(self, reason: str) -> None:
         self._report(DuplexRestarted(self._character, reason, self._steps))
-        self._start_afresh()
+        self._reset_stream()
 
     async def hear(self, audio: Audio) -> None:
         if self._lockstep:
-            before, after = self._seconds_heard, self._seconds_heard + audio.seconds
+            before, after = self._input_seconds, self._input_seconds + audio.seconds
             self._lockstep.advance(round(after * self._out.rate) - round(before * self._out.rate))
-        self._seconds_heard += audio.seconds
-        while self._sounding and self._sounding[0][0] <= self._out.queue.taken:
-            self._report(self._sounding.popleft()[1])
-        for frame in self._framer.cut(self._inward.convert(audio)):
-            self._heard.put_nowait(frame)
+        self._input_seconds += audio.seconds
+        while self._pending_progress and self._pending_progress[0][0] <= self._out.queue.taken:
+            self._report(self._pending_progress.popleft()[1])
+        for frame in self._framer.cut(self._input_resampler.convert(audio)):
+            self._input_frames.put_nowait(frame)
         if self._lockstep:
-            await self._heard.join()
-        elif self._heard.qsize() * FRAME_SECONDS > self._settings.max_lag:
-            self._catch_up()
+            await self._input_frames.join()
+        elif self._input_frames.qsize() * FRAME_SECONDS > self._settings.max_lag:
+            self._drop_late_input()
 
     async def run(self, report: Report) -> None:
         self._report = report
@@ -112,18 +116,18 @@ class DuplexOutput(DuplexFeeder):
             if not self._lockstep:
                 tasks.create_task(self._out.run())
             while True:
-                await self._step(await self._heard.get())
-                self._heard.task_done()
+                await self._step(await self._input_frames.get())
+                self._input_frames.task_done()
 
     async def _step(self, heard: Samples) -> None:
         reply = self.next_frame()
-        leaving, self._inside = self._inside, self.progress()
+        emerging, self._progress_in_model = self._progress_in_model, self.progress()
         began = time.perf_counter()
         try:
             async with Watchdog("Moshi", self._timeout):
-                frame = await self._stream.step(heard, reply or (None if self._improvises else _SILENT))
+                frame = await self._stream.step(heard, reply or (None if self._speaks_freely else _SILENT))
         except Exception as error:
-            self._recover(error, in_reply=bool(reply or leaving))
+            self._recover(error, in_reply=bool(reply or emerging))
             return
         self._failing = False
         trace(
@@ -134,55 +138,55 @@ class DuplexOutput(DuplexFeeder):
             text=frame.text,
         )
         self._steps += 1
-        self._sound(frame.samples, leaving)
-        self._note_text(frame.text)
-        self._frames_unheard = 0 if reply or rms(heard) > QUIET else self._frames_unheard + 1
-        is_pause = min(self._frames_unheard, self._frames_wordless) >= PAUSE_FRAMES
-        if self._steps >= self._settings.max_steps * (ROLL_OVER_FROM if is_pause else 1):
+        self._enqueue(frame.samples, emerging)
+        self._collect_text(frame.text)
+        self._idle_frames = 0 if reply or rms(heard) > QUIET else self._idle_frames + 1
+        is_pause = min(self._idle_frames, self._frames_without_text) >= PAUSE_FRAMES
+        if self._steps >= self._settings.max_steps * (EARLY_RESET_SHARE if is_pause else 1):
             self.reset("silence" if is_pause else "limit")
 
     def _recover(self, error: Exception, in_reply: bool) -> None:
-        """A run of failures is reported once, and again for each reply that it ends."""
+        """Reset the model. Consecutive failures are reported once, and again for each reply they end."""
         if in_reply or not self._failing:
             self._report(StageFailed("reply_failed", describe(error), self._character))
-        self._failing, self._inside = True, None
-        self._start_afresh()
+        self._failing, self._progress_in_model = True, None
+        self._reset_stream()
 
-    def _start_afresh(self) -> None:
+    def _reset_stream(self) -> None:
         self._stream.reset()
-        self._steps, self._word, self._frames_wordless = 0, "", PAUSE_FRAMES
+        self._steps, self._word, self._frames_without_text = 0, "", PAUSE_FRAMES
 
-    def _sound(self, samples: Samples, progress: Played | None) -> None:
+    def _enqueue(self, samples: Samples, progress: Played | None) -> None:
         queue, rate = self._out.queue, self._out.rate
         if not queue.appended:
-            queue.append(silence(round(CUSHION_SECONDS * rate)))
+            queue.append(silence(round(PREBUFFER_SECONDS * rate)))
         begins = queue.appended
-        # After a late step, frames pile up at the loudspeaker. Leaving quiet ones out wins the delay back.
+        # Drop quiet frames while there is a backlog, to recover the latency that a late step added.
         backlog = (queue.appended - queue.taken) / rate
-        is_spare = progress is None and rms(samples) < QUIET and backlog > 2 * FRAME_SECONDS
-        if not is_spare and backlog < 2 * self._settings.max_lag:
-            queue.append(self._outward.convert(Audio(samples, DUPLEX_RATE)))
+        can_drop = progress is None and rms(samples) < QUIET and backlog > 2 * FRAME_SECONDS
+        if not can_drop and backlog < 2 * self._settings.max_lag:
+            queue.append(self._output_resampler.convert(Audio(samples, DUPLEX_RATE)))
         if progress:
-            self._sounding.append((queue.appended if progress.finished else begins + 1, progress))
+            self._pending_progress.append((queue.appended if progress.finished else begins + 1, progress))
 
-    def _note_text(self, piece: str) -> None:
-        """A word is whole once the next one begins, or a frame has no text."""
+    def _collect_text(self, piece: str) -> None:
+        """Collect text into words. A word is complete when the next one begins, or a frame has no text."""
         if not piece or piece.startswith(" "):
             if self._word.strip():
                 self._report(DuplexWord(self._character, self._word.strip()))
             self._word = ""
         self._word += piece
-        self._frames_wordless = 0 if piece else self._frames_wordless + 1
-        if self._frames_wordless == PAUSE_FRAMES:
+        self._frames_without_text = 0 if piece else self._frames_without_text + 1
+        if self._frames_without_text == PAUSE_FRAMES:
             self._report(DuplexFellSilent(self._character))
 
-    def _catch_up(self) -> None:
-        while self._heard.qsize() > 1:
-            self._heard.get_nowait()
-            self._heard.task_done()
+    def _drop_late_input(self) -> None:
+        while self._input_frames.qsize() > 1:
+            self._input_frames.get_nowait()
+            self._input_frames.task_done()
             self._skipped += 1
-        if self._skipped >= self._skips_worth_a_notice:
-            self._skips_worth_a_notice = 4 * self._skipped
+        if self._skipped >= self._next_notice_at:
+            self._next_notice_at = 4 * self._skipped
             self._report(
                 NoticeRaised(
                     f"Moshi is running late, and has missed {self._skipped * FRAME_SECONDS:.1f} s of the "

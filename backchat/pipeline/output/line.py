@@ -1,4 +1,4 @@
-"""Speaks a fixed line, outside any conversation."""
+"""Synthesises and plays a fixed text, outside any conversation."""
 
 import asyncio
 import math
@@ -20,13 +20,16 @@ from backchat.pipeline.voice.speech import Speech
 
 @asynccontextmanager
 async def speaking(voice: Voice, text: str, first_clause_words: int = 0) -> AsyncIterator[Flow[Speech]]:
-    """With no deadline, so that a seed gives the same audio however quick the machine is."""
+    """Stream the speech of `text`.
 
-    async def whole() -> AsyncIterator[str]:
+    There is no deadline, so that a seed gives the same audio however fast the machine is.
+    """
+
+    async def whole_text() -> AsyncIterator[str]:
         yield text
 
     async with open_graph() as graph:
-        yield voice.speak(clauses_of(graph.source(whole()), first_clause_words), Deadline(math.inf))
+        yield voice.speak(clauses_of(graph.source(whole_text()), first_clause_words), Deadline(math.inf))
 
 
 async def render_line(voice: Voice, text: str, rate: int) -> Audio:
@@ -40,8 +43,8 @@ async def play_line(speech: AsyncIterable[Speech], loudspeaker: Loudspeaker, buf
     playout = Playout(loudspeaker, buffer_seconds)
     finished = asyncio.Event()
 
-    def report(news: OutputReport) -> None:
-        if isinstance(news, Played) and news.finished:
+    def report(update: OutputReport) -> None:
+        if isinstance(update, Played) and update.finished:
             finished.set()
 
     async with asyncio.TaskGroup() as tasks:

@@ -1,4 +1,4 @@
-"""What an output tells the core."""
+"""The reports that an audio output sends to the core."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Played:
-    """How far into a reply the loudspeaker has come, and how often it ran dry on the way."""
+    """The playback position in a reply, and the number of underruns so far."""
 
     reply: int
     seconds: float
@@ -16,7 +16,7 @@ class Played:
 
 @dataclass(frozen=True)
 class DuplexWord:
-    """A duplex model said a word of its own."""
+    """A duplex model said a word that was not forced."""
 
     character: str
     word: str
@@ -41,7 +41,7 @@ class NoticeRaised:
 
 @dataclass(frozen=True)
 class StageFailed:
-    """A model that outlives replies has failed. If it is a `character`'s output, that one's reply ends."""
+    """A long-running model failed. If it is the output of a `character`, that character's reply ends."""
 
     code: str
     message: str

@@ -1,1 +1,1 @@
-"""From an LLM's text to clauses that a voice can say."""
+"""Turns an LLM's text into clauses that a voice can say."""

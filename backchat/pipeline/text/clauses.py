@@ -1,4 +1,4 @@
-"""Cuts streaming text into what the voice says in one breath: a short first clause, then sentences."""
+"""Splits streaming text into clauses for synthesis: a short first clause, then sentences."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -11,12 +11,13 @@ from backchat.pipeline.text.speakable import make_speakable
 
 PIECES = Bound(8)
 LONGEST_CLAUSE = 300
-# A clause must be written and voiced while those before it play, so early ones are held to these.
+# A clause may be GROWTH times as long as all before it, or MIN_CLAUSE_LIMIT characters if that is more,
+# because it must be generated and synthesised while they play.
 GROWTH = 3
-SHORTEST_LIMIT = 50
+MIN_CLAUSE_LIMIT = 50
 
 _CLOSERS = r"\"'”’»)」』）"
-# Each pattern ends at a cut, and looks ahead at the one character that has just arrived.
+# Each pattern ends at a split point, and looks ahead at the one character that has just arrived.
 _SENTENCE_END = regex.compile(
     rf"(?r)(?:[.!?…؟][{_CLOSERS}]* (?=\S\Z)|[。！？।॥][{_CLOSERS}]* ?(?=[^{_CLOSERS}。！？]\Z))"
 )
@@ -31,8 +32,8 @@ _NOT_AN_END = regex.compile(
       | (?:\b(?:etc|Inc|Ltd|Co|Corp|Ave|Rd|Blvd|oz|lbs?|ft|min|hrs?|tsp|tbsp)\.|\.\.|…|[!?]["”'’)])\ \p{Ll}
     ) \Z"""
 )
-# A word that leans on the next one, so that a cut after it would sound wrong.
-_LEANING = regex.compile(
+# A word that belongs with the next one, so that a split after it would sound wrong.
+_NO_SPLIT_AFTER = regex.compile(
     r"(?i)\W*(?:an?|the|my|your|his|her|its|our|their|of|to|in|on|at|by|for|from|with|as|and|or|but|if|that"
     r"|very|not|no|i|\S*\d|\S+\.)"
 )
@@ -41,11 +42,11 @@ _STRAY_PUNCTUATION = regex.compile(r"\A(?:[,;:!?…]|\.(?!\d)|\s)+|\s+(?=[,.;:!?
 
 
 class ClauseSplitter:
-    """Feed it pieces of text. With `first_clause_words` at 0, it gives whole sentences only."""
+    """Splits text incrementally. With `first_clause_words` at 0, it returns whole sentences only."""
 
     def __init__(self, first_clause_words: int) -> None:
         self._first_clause_words = first_clause_words
-        self._given = 0
+        self._emitted_chars = 0
         self._text = ""
 
     def feed(self, piece: str) -> list[str]:
@@ -68,7 +69,7 @@ class ClauseSplitter:
         clause, self._text = _STRAY_PUNCTUATION.sub("", self._text[:cut]).strip(), self._text[cut:].lstrip()
         if not _HAS_WORDS.search(clause):
             return []
-        self._given += len(clause)
+        self._emitted_chars += len(clause)
         return [clause]
 
     def _find_cut(self) -> int | None:
@@ -77,8 +78,8 @@ class ClauseSplitter:
             return end.end()
         limit = LONGEST_CLAUSE
         if self._first_clause_words:
-            if self._given:
-                limit = min(max(SHORTEST_LIMIT, GROWTH * self._given), limit)
+            if self._emitted_chars:
+                limit = min(max(MIN_CLAUSE_LIMIT, GROWTH * self._emitted_chars), limit)
             elif cut := self._first_cut():
                 return cut
         if len(text) <= limit:
@@ -86,7 +87,7 @@ class ClauseSplitter:
         if pause := _PAUSE.search(text, pos=len(text) // 4):
             return pause.end()
         last_resort = len(text) - 1 if len(text) > LONGEST_CLAUSE else None
-        return self._between_words(len(text.split()) // 2, unsummarised=2) or last_resort
+        return self._between_words(len(text.split()) // 2, words_after=2) or last_resort
 
     def _first_cut(self) -> int | None:
         if pause := _PAUSE.search(self._text):
@@ -95,11 +96,11 @@ class ClauseSplitter:
             return self._between_words(at_least=self._first_clause_words - 1)
         return None
 
-    def _between_words(self, at_least: int, unsummarised: int = 1) -> int | None:
-        """The last good place to cut that has `at_least` words before it, and `unsummarised` after it."""
-        words = self._text.split(" ")[:-unsummarised]
+    def _between_words(self, at_least: int, words_after: int = 1) -> int | None:
+        """Find the last good split point with `at_least` words before it and `words_after` after it."""
+        words = self._text.split(" ")[:-words_after]
         while len(words) >= max(1, at_least):
-            if not _LEANING.fullmatch(words[-1]):
+            if not _NO_SPLIT_AFTER.fullmatch(words[-1]):
                 return len(" ".join(words))
             words.pop()
         return None
@@ -115,7 +116,7 @@ async def split_clauses(pieces: AsyncIterator[str], first_clause_words: int) -> 
 
 
 def clauses_of(text: Flow[str], first_clause_words: int) -> Flow[str]:
-    """From an LLM's raw text to what the voice is given."""
+    """Clean an LLM's raw text and split it into clauses for the voice."""
     return text.through(make_speakable, PIECES).through(
         partial(split_clauses, first_clause_words=first_clause_words)
     )

@@ -1,15 +1,15 @@
-"""Tells a stage direction (*leans on the bar*) from words that are only set apart (*really*)."""
+"""Distinguishes a stage direction (*leans on the bar*) from emphasis (*really*)."""
 
 import regex
 
-# Things that a character does and would hardly say with stress.
+# Gestures, which are unlikely to be emphasised speech.
 _GESTURE = regex.compile(
     r"(?i)(?:(?:sigh|laugh|cough|chuckl|giggl|smil|smirk|wink|frown|gasp|groan|yawn|snort|scoff|whisper"
     r"|mutter|paus|blush|sniff|sniffl|grunt|growl|cackl|winc|gulp|chortl|snicker|grumbl|exhal|inhal|gestur"
     r"|squint|shudder)(?:s|es|ing)|nods|nodding|shrugs|shrugging|grins|grinning|sobs|sobbing)\b"
     r"|clear(?:s|ing) (?:\w+ )?throat"
 )
-# Words that make a direction only when they are all there is inside brackets.
+# Words that count as a direction only when they are the whole of the marked text.
 _MANNER = regex.compile(
     r"(?i)(?:(?:an? )?(?:long|short|brief|dramatic|deep) )?(?:pause|beat|sigh|laugh|laughter|cough|silence"
     r"|breath|aside|softly|quietly|loudly|angrily|sadly|nervously|excitedly|cheerfully|warmly|sarcastically)\W*"

@@ -7,9 +7,9 @@ import regex
 from backchat.pipeline.text.directions import is_direction
 
 EMOTION_TAG = regex.compile(r"<(?:laugh|chuckle|sigh|cough|sniffle|groan|yawn|gasp)>")
-CONTEXT = 40
+LOOKBEHIND_CHARS = 40
 
-# What opens a block that is never spoken, and what closes it.
+# The opening and closing delimiters of blocks that are never spoken.
 _HIDDEN = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -20,8 +20,8 @@ _HIDDEN = {
 }
 _OPENS_HIDDEN = regex.compile(r"\L<openers>", openers=_HIDDEN)
 
-# Text that runs to the end of what has arrived, and whose meaning depends on what comes next.
-_UNDECIDED = regex.compile(
+# Markup that is incomplete at the end of the input so far, so that its meaning depends on what follows.
+_INCOMPLETE = regex.compile(
     r"""(?x) (?:
         (?<=\n) [ \t\#>*+\-•=_|:]* (?:\[[ xX]?\]?)?
       | < (?:[/|a-zA-Z][^<>\n]{0,80})?
@@ -32,7 +32,7 @@ _UNDECIDED = regex.compile(
       | !?\[ [^\[\]\n]{0,200} (?:\] (?:[ \t]* | \([^)\s]{0,500}))?
     ) \Z"""
 )
-_SET_APART = regex.compile(
+_DELIMITED = regex.compile(
     r"""(?x)
         (?<![\d*]) (?P<mark>\*{1,3}) (?P<body>[^\s*][^*\n]{0,200}) (?:(?P=mark)|(?=\n)|\Z)
       | (?<!\w) (?P<mark>_{1,3}) (?P<body>[^\s_][^_\n]{0,200}) (?P=mark)
@@ -42,7 +42,7 @@ _SET_APART = regex.compile(
 _LINK = regex.compile(r"(?P<image>!)?\[(?P<label>[^\[\]\n]{0,200})\]\([^)\s]{0,500}\)")
 _NEXT_VISIBLE = regex.compile(r"[ \t]*(.?)")
 
-# The first pattern that matches is spoken as the text beside it. None keeps the match as it is.
+# The first pattern that matches is replaced by the text beside it. None keeps the match as it is.
 _REWRITES: list[tuple[regex.Pattern[str], str | None]] = [
     (regex.compile(r"(?<=\n)[ \t\-=*_|:]{3,}(?=\n|\Z)"), ""),  # a rule, or the line under a table's head
     (regex.compile(r"(?<=\n)(?:[ \t]*(?:>|\||(?:\#{1,6}|[-*+•])[ \t]+(?:\[[ xX]\])?))+"), ""),
@@ -61,7 +61,7 @@ _REWRITES: list[tuple[regex.Pattern[str], str | None]] = [
 
 
 class SpeakableText:
-    """Feed it pieces of a reply. Its output does not depend on where the pieces break."""
+    """Strips markup from a reply incrementally. The output does not depend on how the input is chunked."""
 
     def __init__(self) -> None:
         self._text = "\n"
@@ -70,12 +70,12 @@ class SpeakableText:
         self._hidden_until: str | None = None
 
     def feed(self, piece: str, *, last: bool = False) -> str:
-        read, unread = self._text[: self._at][-CONTEXT:], self._text[self._at :]
+        read, unread = self._text[: self._at][-LOOKBEHIND_CHARS:], self._text[self._at :]
         self._text, self._at = read + unread + piece, len(read)
         spoken = []
-        while self._skip_hidden() and (last or not _UNDECIDED.match(self._text, self._at)):
+        while self._skip_hidden() and (last or not _INCOMPLETE.match(self._text, self._at)):
             spoken.append(self._read())
-            self._spoken = (self._spoken + spoken[-1])[-CONTEXT:]
+            self._spoken = (self._spoken + spoken[-1])[-LOOKBEHIND_CHARS:]
         return "".join(spoken)
 
     def _skip_hidden(self) -> bool:
@@ -98,13 +98,13 @@ class SpeakableText:
         if match := _LINK.match(text, at):
             self._replace_up_to(match.end(), "" if match["image"] else match["label"])
             return ""
-        if match := _SET_APART.match(text, at):
-            return self._read_set_apart(match["mark"], match["body"], match.end())
+        if match := _DELIMITED.match(text, at):
+            return self._read_delimited(match["mark"], match["body"], match.end())
         match, spoken = next((found, said) for rule, said in _REWRITES if (found := rule.match(text, at)))
         self._at = match.end()
         return match[0] if spoken is None else spoken
 
-    def _read_set_apart(self, mark: str, body: str, end: int) -> str:
+    def _read_delimited(self, mark: str, body: str, end: int) -> str:
         after = _NEXT_VISIBLE.findall(self._text, pos=end)[0]
         is_footnote = mark == "[" and body.lstrip("^").isdecimal()
         if is_footnote or is_direction(mark, body, self._spoken, after):
@@ -117,7 +117,7 @@ class SpeakableText:
         return ""
 
     def _replace_up_to(self, end: int, replacement: str) -> None:
-        """The replacement is read next, so markup inside it is dealt with too."""
+        """Replace the input up to `end`. The replacement is read next, so markup inside it is handled too."""
         self._text = self._text[: self._at] + replacement + self._text[end:]
 
 

@@ -1,4 +1,4 @@
-"""How far a transcript is from what was said."""
+"""The word-level edit distance between a transcript and its reference."""
 
 import regex
 
@@ -10,7 +10,7 @@ def words_of(text: str) -> list[str]:
 
 
 def word_errors(expected: str, heard: str) -> int:
-    """Words substituted, left out or added."""
+    """Count the substituted, deleted and inserted words."""
     others = words_of(heard)
     row = list(range(len(others) + 1))
     for count, word in enumerate(words_of(expected), 1):

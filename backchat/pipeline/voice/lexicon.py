@@ -1,4 +1,4 @@
-"""How names are pronounced: a clause is respelled for the voice, and its speech gets the spelling back."""
+"""Custom pronunciations. A clause is respelled for synthesis, and the speech gets the original text back."""
 
 import unicodedata
 from bisect import bisect_left, bisect_right
@@ -14,11 +14,11 @@ from backchat.pipeline.voice.speech import UNSPACED, Speech, Word, split_words
 
 FIRST_MARK = 0xF0000
 MARK = regex.compile("([\U000f0000-\U0010ffff])")
-"""A private-use character that stands for a word given in IPA. No other text keeps one."""
+"""A private-use character that stands for a word given in IPA. Any in the input are removed."""
 
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"
 _CLITIC = r"['’](?i:s|d|ll|re|ve)\b"
-# "Kel's" holds the word Kel, but "don't" does not hold Don.
+# "Kel's" contains the token Kel, but "don't" does not contain Don.
 _TOKEN = regex.compile(
     rf"(?V1){EMOTION_TAG.pattern}|{_LETTER}+(?:(?!{_CLITIC})['’]{_LETTER}+)*|(?<={_LETTER}){_CLITIC}|\S"
 )
@@ -34,10 +34,10 @@ class Respelling:
     sounds: tuple[str, ...]
     """The IPA for each `MARK` in `said`, which count up from `FIRST_MARK`."""
     anchors: tuple[tuple[int, int], ...]
-    """Offsets in `written` and in `said` that are the same place."""
+    """Pairs of corresponding offsets in `written` and in `said`."""
 
     def restore(self, speech: Speech) -> Speech:
-        """The speech of `said`, with the text and the words of `written`."""
+        """Return the speech of `said` with the text and the word timings of `written`."""
         if self.said == self.written:
             return speech
         return replace(speech, text=self.written, words=tuple(self._retime(speech.words)))

@@ -1,4 +1,4 @@
-"""Audio that knows which words it says."""
+"""Synthesised audio with its text, word timings and visemes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _UNSPACED_END = regex.compile(rf"[{UNSPACED}\u3000-\u303f\uff00-\uffef]\Z")
 
 @dataclass(frozen=True)
 class Word:
-    """A word with its punctuation and the space after it, and when it sounds."""
+    """A word with its punctuation and trailing space, and its start and end in seconds."""
 
     text: str
     start: float
@@ -26,7 +26,7 @@ class Word:
 
 @dataclass(frozen=True)
 class Viseme:
-    """The mouth takes the shape `name`, one of Oculus's fifteen, at `at`."""
+    """A mouth shape for lip-sync. `name` is one of the 15 Oculus visemes, and begins at `at` seconds."""
 
     at: float
     name: str
@@ -49,12 +49,12 @@ class Speech:
 
 
 def split_words(text: str) -> list[str]:
-    """Pieces that join up to `text` again. In scripts without spaces, each character is one."""
+    """Split `text` into words that concatenate to it again. In unspaced scripts, each character is one."""
     return _WORD.findall(text)
 
 
 def spread_words(text: str, seconds: float) -> tuple[Word, ...]:
-    """Word timings guessed from spelling, for a voice that gives none."""
+    """Estimate word timings from word lengths, for a voice that reports none."""
     words = split_words(text)
     edges = [seconds * offset / max(1, len(text)) for offset in accumulate(map(len, words), initial=0)]
     return tuple(Word(word, *span) for word, span in zip(words, pairwise(edges), strict=True))

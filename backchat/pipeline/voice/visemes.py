@@ -1,4 +1,4 @@
-"""Mouth shapes for lip-sync: Oculus's fifteen visemes, from phonemes or else from the sound alone."""
+"""Mouth shapes for lip-sync: the 15 Oculus visemes, from phonemes or else from the audio alone."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from backchat.audio_io.audio import Audio
 from backchat.pipeline.voice.speech import Viseme
 
-_SOUNDS = {
+_PHONEMES_BY_VISEME = {
     "sil": ".,;:!?—…",
     "PP": "pbmɓʙɱʘ",
     "FF": "fvʋɸβⱱ",
@@ -24,24 +24,24 @@ _SOUNDS = {
     "oh": "oɔɒøœɵɞ",
     "ou": "uʊʉyʏwʍɥᵿ",
 }
-VISEMES = tuple(_SOUNDS)
+VISEMES = tuple(_PHONEMES_BY_VISEME)
 VOWELS = "aɑæɐʌɶeɛəɜɘɤεɚɝiɪɨᵻɯoɔɒøœɵɞuʊʉyʏᵿ"
-_SHAPES = {sound: name for name, sounds in _SOUNDS.items() for sound in sounds}
+_VISEME_BY_PHONEME = {sound: name for name, sounds in _PHONEMES_BY_VISEME.items() for sound in sounds}
 # These have no shape of their own, and the mouth is already forming the next sound.
 _ANTICIPATING = " ˈˌhɦʔ"
 
 FRAME_SECONDS = 0.04
 SILENT_RMS = 0.01
-MURMUR_RMS = 0.04
+QUIET_RMS = 0.04
 
 
 def visemes_of(phonemes: Sequence[str], edges: Sequence[float]) -> tuple[Viseme, ...]:
-    """`phonemes` are IPA, and each lasts from one of `edges` to the next. Other marks prolong a shape."""
+    """Map IPA `phonemes`, each lasting from one of `edges` to the next. Other symbols prolong a shape."""
     names: list[str | None] = []
     following, after = "sil", ""
     for phoneme in reversed(phonemes):
-        name = following if phoneme in _ANTICIPATING else _SHAPES.get(phoneme[0])
-        if name == "DD" and _SHAPES.get(after) in ("CH", "SS"):
+        name = following if phoneme in _ANTICIPATING else _VISEME_BY_PHONEME.get(phoneme[0])
+        if name == "DD" and _VISEME_BY_PHONEME.get(after) in ("CH", "SS"):
             name = following  # tʃ, dʒ and ts are one movement each
         names.append(name)
         following, after = name or following, phoneme
@@ -53,10 +53,10 @@ def visemes_of(phonemes: Sequence[str], edges: Sequence[float]) -> tuple[Viseme,
 
 
 def guess_visemes(audio: Audio) -> tuple[Viseme, ...]:
-    """A shape for every 40 ms, from loudness and the balance of four bands.
+    """Estimate a viseme for every 40 ms, from loudness and the energy in four frequency bands.
 
-    It tells an open mouth from a closed one, but seldom the right consonant. The last shape holds
-    until the next piece.
+    It distinguishes an open mouth from a closed one, but seldom finds the right consonant. The last shape
+    holds until the next piece.
     """
     count = max(1, round(audio.seconds / FRAME_SECONDS))
     length = len(audio.samples) // count
@@ -80,7 +80,7 @@ def _guess(level: float, low: float, middle: float, high: float, hiss: float) ->
         return "SS"
     if high + hiss > 0.7:
         return "CH"
-    if level < MURMUR_RMS:
+    if level < QUIET_RMS:
         return "nn" if low > 0.9 else "DD"
     if middle > 0.4:
         return "aa" if high < 0.15 else "E"

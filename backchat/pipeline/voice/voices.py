@@ -1,4 +1,4 @@
-"""The loaded voices, each to be had at a speed, with a lexicon, and with a cache for scripted lines."""
+"""The loaded voices, and wrappers that add a speed, a lexicon and a cache for scripted lines."""
 
 from collections import deque
 from collections.abc import AsyncIterator, Hashable, Mapping
@@ -20,8 +20,8 @@ from backchat.pipeline.voice.speech import Speech
 SLOWEST, FASTEST = 0.25, 4.0
 CACHE_BYTES = 32 * 2**20
 """About six minutes of speech."""
-# Roughly what Python needs for a piece, and for each of its words and visemes.
-_PIECE_BYTES, _CUE_BYTES = 1000, 200
+# The approximate memory overhead of a piece, and of each of its words and visemes.
+_PIECE_BYTES, _TIMING_BYTES = 1000, 200
 
 _Cache = LRUCache[Hashable, tuple[Speech, ...]]
 _lexicon_of = lru_cache(maxsize=64)(Lexicon)
@@ -30,11 +30,11 @@ _lexicon_of = lru_cache(maxsize=64)(Lexicon)
 @runtime_checkable
 class PhoneticVoice(Protocol):
     def pronouncing(self, lexicon: Lexicon) -> Voice:
-        """This voice, applying the lexicon itself, IPA included."""
+        """Return a version of this voice that applies the lexicon itself, IPA included."""
 
 
 class Voices:
-    """The first voice is the default. Without `has_speed`, a speed that is asked for has no effect."""
+    """Voices by name. The first is the default. Without `has_speed`, a requested speed is ignored."""
 
     def __init__(
         self, named: Mapping[str, Voice], has_speed: bool = True, cache_bytes: int = CACHE_BYTES
@@ -52,7 +52,7 @@ class Voices:
         *,
         cached: bool = False,
     ) -> Voice:
-        """`name` only ever selects among the loaded voices, so it may come from a client."""
+        """Return a voice. `name` only selects among the loaded voices, so it may come from a client."""
         name = self.names[0] if name is None else name
         if name not in self._named:
             raise InputError(f"the voice {name[:80]!r} is not loaded, only {', '.join(self.names)}")
@@ -61,15 +61,17 @@ class Voices:
         voice, entries = self._named[name], _lexicon_of(tuple(lexicon.items()))
         if entries:
             voice = (
-                voice.pronouncing(entries) if isinstance(voice, PhoneticVoice) else _Respelled(voice, entries)
+                voice.pronouncing(entries)
+                if isinstance(voice, PhoneticVoice)
+                else _WithLexicon(voice, entries)
             )
         if cached:
-            voice = _Cached(voice, name, entries, self._cache)
-        return _Paced(voice, speed) if self.has_speed and speed != 1 else voice
+            voice = _WithCache(voice, name, entries, self._cache)
+        return _WithSpeed(voice, speed) if self.has_speed and speed != 1 else voice
 
 
 @dataclass(frozen=True)
-class _Paced:
+class _WithSpeed:
     voice: Voice
     speed: float
 
@@ -78,7 +80,7 @@ class _Paced:
 
 
 @dataclass(frozen=True)
-class _Respelled:
+class _WithLexicon:
     voice: Voice
     lexicon: Lexicon
 
@@ -99,18 +101,18 @@ class _Respelled:
 
 
 @dataclass(frozen=True)
-class _Cached:
+class _WithCache:
     voice: Voice
     name: str
     lexicon: Lexicon
     cache: _Cache
 
     def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
-        async def recall(texts: AsyncIterator[str]) -> AsyncIterator[Speech]:
+        async def speak_cached(texts: AsyncIterator[str]) -> AsyncIterator[Speech]:
             async for clause in texts:
                 key = (self.name, speed, self.lexicon.respell(clause, ipa=True))
-                if known := self.cache.get(key):
-                    for piece in known:
+                if hit := self.cache.get(key):
+                    for piece in hit:
                         yield _copy(piece)
                     continue
                 pieces = []
@@ -122,7 +124,7 @@ class _Cached:
                 if 0 < _bytes_of(whole) <= self.cache.maxsize and not any(p.cut_short for p in whole):
                     self.cache.setdefault(key, whole)
 
-        return clauses.through(recall, SPEECH_BOUND)
+        return clauses.through(speak_cached, SPEECH_BOUND)
 
 
 async def _only(clause: str) -> AsyncIterator[str]:
@@ -130,12 +132,12 @@ async def _only(clause: str) -> AsyncIterator[str]:
 
 
 def _copy(piece: Speech) -> Speech:
-    """A later stage may change the samples in place."""
+    """Copy a piece, since a later stage may change its samples in place."""
     return replace(piece, audio=Audio(piece.audio.samples.copy(), piece.audio.rate))
 
 
 def _bytes_of(pieces: tuple[Speech, ...]) -> int:
     return sum(
-        _PIECE_BYTES + piece.audio.samples.nbytes + _CUE_BYTES * (len(piece.words) + len(piece.visemes))
+        _PIECE_BYTES + piece.audio.samples.nbytes + _TIMING_BYTES * (len(piece.words) + len(piece.visemes))
         for piece in pieces
     )
