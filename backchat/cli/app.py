@@ -1,4 +1,4 @@
-"""The command line's grammar. Each command imports its work late, so that --help and mistakes are quick."""
+"""The commands and their options. Each imports its code lazily, so that --help and usage errors are fast."""
 
 import io
 import math
@@ -112,15 +112,15 @@ def serve(
         run_command(serve(settings, parent, record, on_ray=on_ray))
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     if not (match := re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*)?|\.\d+)s?", text.strip())):
         raise typer.BadParameter(f"{text!r} should be seconds, such as 75.5, or a time, such as 1:15.5")
     hours, minutes, seconds = (float(part or 0) for part in match.groups())
     return hours * 3600 + minutes * 60 + seconds
 
 
-def _for_rerun(meaning: str, *flag: str, **options: Any) -> Any:
-    return typer.Option(*flag, help=meaning, rich_help_panel="With --rerun", **options)
+def _rerun_option(help_text: str, *flag: str, **options: Any) -> Any:
+    return typer.Option(*flag, help=help_text, rich_help_panel="With --rerun", **options)
 
 
 @app.command()
@@ -132,31 +132,31 @@ def replay(
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Save a page about it.")] = None,
     as_json: Json = False,
     start: Annotated[
-        float | None, typer.Option("--from", metavar="TIME", parser=_moment, help="Begin here.")
+        float | None, typer.Option("--from", metavar="TIME", parser=_parse_time, help="Begin here.")
     ] = None,
     end: Annotated[
-        float | None, typer.Option("--to", metavar="TIME", parser=_moment, help="End here.")
+        float | None, typer.Option("--to", metavar="TIME", parser=_parse_time, help="End here.")
     ] = None,
     rerun: Annotated[
         bool, typer.Option("--rerun", help="Put its input to live models, and compare.")
     ] = False,
     trust: Annotated[
-        bool, _for_rerun("Load the models and contact the server that it names.", "--trust")
+        bool, _rerun_option("Load the models and contact the server that it names.", "--trust")
     ] = False,
-    record: Annotated[Path | None, _for_rerun("Record the rerun.", metavar="DIR")] = None,
+    record: Annotated[Path | None, _rerun_option("Record the rerun.", metavar="DIR")] = None,
     max_word_error: Annotated[
-        float | None, _for_rerun("Fail if a larger share of words changes.", metavar="SHARE", min=0)
+        float | None, _rerun_option("Fail if a larger share of words changes.", metavar="SHARE", min=0)
     ] = None,
     max_delay: Annotated[
-        float | None, _for_rerun("Fail if a reply takes more seconds.", metavar="S", min=0)
+        float | None, _rerun_option("Fail if a reply takes more seconds.", metavar="S", min=0)
     ] = None,
     max_slowdown: Annotated[
-        float | None, _for_rerun("Fail if a reply is more seconds later.", metavar="S", min=0)
+        float | None, _rerun_option("Fail if a reply is more seconds later.", metavar="S", min=0)
     ] = None,
     same_turns: Annotated[
-        bool, _for_rerun("Fail if the turns or interruptions change.", "--same-turns")
+        bool, _rerun_option("Fail if the turns or interruptions change.", "--same-turns")
     ] = False,
-    same_replies: Annotated[bool, _for_rerun("Fail if a reply changes.", "--same-replies")] = False,
+    same_replies: Annotated[bool, _rerun_option("Fail if a reply changes.", "--same-replies")] = False,
     config: Config = None,
     preset: Preset = "cpu",
     sets: Sets = None,
@@ -166,14 +166,16 @@ def replay(
     from backchat.cli import replay as command
     from backchat.recording.comparison import Thresholds
 
-    wanted = command.Wanted(start or 0.0, math.inf if end is None else end, output_file, report, as_json)
+    options = command.ReplayOptions(
+        start or 0.0, math.inf if end is None else end, output_file, report, as_json
+    )
     limits = Thresholds(max_word_error, max_delay, max_slowdown, same_turns, same_replies)
     if rerun:
-        raise typer.Exit(run_command(command.rerun(folder, settings, wanted, limits, record, trust)))
+        raise typer.Exit(run_command(command.rerun(folder, settings, options, limits, record, trust)))
     if record or limits != Thresholds():
         raise InputError("thresholds and --record go with --rerun")
     keys = [assignment.partition("=")[0].strip() for assignment in sets or []]
-    raise typer.Exit(run_command(command.replay(folder, settings, wanted, keys)))
+    raise typer.Exit(run_command(command.replay(folder, settings, options, keys)))
 
 
 @app.command()
@@ -187,7 +189,7 @@ def say(
     run_command(say(settings, text, output_file))
 
 
-def _for_batch(*names: str, **options: Any) -> Any:
+def _batch_option(*names: str, **options: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Many lines at once", **options)
 
 
@@ -202,11 +204,12 @@ def generate(
     max_tokens: Annotated[int | None, typer.Option(help="Sets llm.max_tokens.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text; may repeat.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the text and timings as JSON.")] = False,
-    batch: Annotated[Path | None, _for_batch(metavar="FILE.jsonl", help="A prompt on each line.")] = None,
+    batch: Annotated[Path | None, _batch_option(metavar="FILE.jsonl", help="A prompt on each line.")] = None,
     folder: Annotated[
-        Path | None, _for_batch("--output", metavar="DIR", help="For the results.", show_default="FILE-baked")
+        Path | None,
+        _batch_option("--output", metavar="DIR", help="For the results.", show_default="FILE-baked"),
     ] = None,
-    audio: Annotated[bool, _for_batch("--audio", help="Also speak each text into a WAV file.")] = False,
+    audio: Annotated[bool, _batch_option("--audio", help="Also speak each text into a WAV file.")] = False,
     config: Config = None,
     preset: Preset = "cpu",
     sets: Sets = None,
@@ -297,13 +300,13 @@ def list_models(config: Config = None, preset: Preset = "cpu", sets: Sets = None
 
 
 def run() -> int:
-    """Run the command in `sys.argv`. A foreseeable failure becomes one message and an exit status."""
+    """Run the command in `sys.argv`. An expected failure becomes one message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         app(prog_name="backchat")
-    except SystemExit as ending:
-        return ending.code if isinstance(ending.code, int) else 0
+    except SystemExit as system_exit:
+        return system_exit.code if isinstance(system_exit.code, int) else 0
     except Exception as error:
         cause = first_cause(error)
         if not isinstance(cause, BackchatError | OSError):

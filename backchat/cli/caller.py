@@ -1,12 +1,12 @@
-"""Phone a voice agent with recorded speech, in real time, and time what comes back.
+"""A benchmark client: it streams recorded speech to a voice agent in real time, and times the replies.
 
-The caller knows nothing of the agent's insides. It streams a microphone signal, models a
+The caller treats the agent as a black box. It streams a microphone signal, models a
 loudspeaker that plays audio as it arrives, and measures:
 
   gap       last sample of the caller's speech -> start of the reply's first sustained sound
   cut-in    a new reply became audible while the caller's turn was still going
-  stall     the loudspeaker ran dry between two pieces of one reply
-  silence   the longest quiet stretch inside a reply, whether dry or padded
+  stall     a playback underrun between two pieces of one reply
+  silence   the longest quiet stretch inside a reply, whether an underrun or silent audio
   stop      first sample of an interruption -> last audible sample of the old reply
 
 It cannot tell an answer from a filler: `save` the replies and transcribe them for that.
@@ -32,9 +32,9 @@ RATE = 24_000
 HOP = RATE // 50
 AUDIBLE_RMS = 0.01
 ROOM_NOISE_RMS = 0.001
-REPLY_OVER_S = 1.5
-NO_REPLY_S = 12.0
-LONGEST_REPLY_S = 60.0
+END_OF_REPLY_SILENCE_S = 1.5
+REPLY_TIMEOUT_S = 12.0
+MAX_REPLY_S = 60.0
 MAX_TOKENS = 60
 INSTRUCTIONS = "You are a friendly voice assistant. Answer in one or two short sentences."
 
@@ -79,20 +79,20 @@ def ms(seconds: float) -> int:
 
 
 @dataclass
-class Reply:
+class ReceivedReply:
     """One answer, as a loudspeaker with no buffering delay would have played it."""
 
     arrived: float
     audible: list[float] = field(default_factory=list)
-    dry_spells: list[float] = field(default_factory=list)
+    underruns: list[float] = field(default_factory=list)
     pcm: bytearray = field(default_factory=bytearray)
 
     def onset(self) -> float | None:
-        """When sustained sound begins (100 ms of it within 250 ms), so a click does not count."""
+        """Return when sustained sound begins (100 ms of it within 250 ms), so that a click does not count."""
         return next((a for a, b in zip(self.audible, self.audible[9:], strict=False) if b - a < 0.25), None)
 
 
-class Call:
+class CallerConnection:
     """One connection. `realtime` is the OpenAI Realtime protocol; `pcm` is bare binary
     PCM both ways, where the agent sends a text message whenever the caller starts to speak."""
 
@@ -100,7 +100,7 @@ class Call:
         self.socket, self.wire = socket, wire
         self.noise = np.random.default_rng(seed)
         self.clock = time.monotonic()
-        self.replies: dict[str | int, Reply] = {}
+        self.replies: dict[str | int, ReceivedReply] = {}
         self.busy_until = 0.0
         self.flushes = 0
         self.responding = False
@@ -108,9 +108,9 @@ class Call:
 
     def play(self, key: str | int, pcm: bytes) -> None:
         now = time.monotonic()
-        reply = self.replies.setdefault(key, Reply(now))
+        reply = self.replies.setdefault(key, ReceivedReply(now))
         if reply.audible and now > self.busy_until + 0.03:
-            reply.dry_spells.append(now - self.busy_until)
+            reply.underruns.append(now - self.busy_until)
         start = max(now, self.busy_until)
         audio = np.frombuffer(pcm, "<i2") / 32768
         reply.audible.extend((start + audible_hops(audio) / RATE).tolist())
@@ -142,7 +142,7 @@ class Call:
                 print("the agent reported:", event["error"], file=sys.stderr)
 
     async def say(self, audio: Signal) -> None:
-        """Send each 20 ms at the moment a microphone would have finished hearing it."""
+        """Send each 20 ms of audio at the moment a microphone would have finished capturing it."""
         for at in range(0, len(audio), HOP):
             hop = audio[at : at + HOP]
             hop = hop + self.noise.normal(0, ROOM_NOISE_RMS, len(hop))
@@ -157,34 +157,39 @@ class Call:
                 event = {"type": "input_audio_buffer.append", "audio": base64.b64encode(pcm).decode()}
                 await self.socket.send(json.dumps(event))
 
-    async def keep_quiet(self, seconds: float = 0.02) -> None:
+    async def send_silence(self, seconds: float = 0.02) -> None:
         await self.say(np.zeros(int(seconds * RATE)))
 
-    async def hear(self, reply: Reply, onset: float, cut_short: bool) -> None:
-        """Hear the reply out or, if `cut_short`, only until a moment in mid-word."""
-        while self.clock < onset + LONGEST_REPLY_S:
+    async def wait_for_reply(self, reply: ReceivedReply, onset: float, cut_short: bool) -> None:
+        """Wait until the reply ends or, if `cut_short`, only until a moment in mid-word."""
+        while self.clock < onset + MAX_REPLY_S:
             sounding = any(0 <= self.clock - t < 0.03 for t in reply.audible)
             if cut_short and sounding and self.clock > onset + 0.4:
                 return
-            if not self.responding and self.clock > max(reply.audible, default=onset) + REPLY_OVER_S:
+            if (
+                not self.responding
+                and self.clock > max(reply.audible, default=onset) + END_OF_REPLY_SILENCE_S
+            ):
                 return
-            await self.keep_quiet()
+            await self.send_silence()
 
-    async def take_turn(self, turn: Turn, clip: Signal, cut_short: bool) -> tuple[Result, Reply | None]:
+    async def take_turn(
+        self, turn: Turn, clip: Signal, cut_short: bool
+    ) -> tuple[Result, ReceivedReply | None]:
         began = self.clock
         interrupted = [r for r in self.replies.values() if any(t > began - 0.05 for t in r.audible)]
         await self.say(clip)
         ended = self.clock
 
-        def new_replies() -> list[tuple[float, Reply]]:
+        def new_replies() -> list[tuple[float, ReceivedReply]]:
             onsets = ((r.onset(), r) for r in self.replies.values() if r.arrived > began)
             return [(onset, r) for onset, r in onsets if onset is not None]
 
-        def answer() -> tuple[float, Reply] | None:
+        def answer() -> tuple[float, ReceivedReply] | None:
             return next(((onset, r) for onset, r in new_replies() if onset > ended), None)
 
-        while answer() is None and self.clock < ended + NO_REPLY_S:
-            await self.keep_quiet()
+        while answer() is None and self.clock < ended + REPLY_TIMEOUT_S:
+            await self.send_silence()
         cut_in = any(onset <= ended for onset, _ in new_replies())
         result = Result(turn["clip"], turn.get("hesitant", False), cut_in)
         if interrupted:
@@ -192,9 +197,9 @@ class Call:
         if (found := answer()) is None:
             return result, None
         onset, reply = found
-        await self.hear(reply, onset, cut_short)
+        await self.wait_for_reply(reply, onset, cut_short)
         result.gap_ms = ms(onset - ended)
-        result.stall_ms = ms(sum(reply.dry_spells))
+        result.stall_ms = ms(sum(reply.underruns))
         result.silence_ms = ms(max(np.diff(reply.audible), default=0))
         return result, reply
 
@@ -202,19 +207,19 @@ class Call:
 async def phone(
     url: str, wire: str, turns: list[Turn], folder: Path, seed: int = 0, save: Path | None = None
 ) -> list[Result]:
-    """One call. The turns' clips are in `folder`."""
+    """Make one call, and return a result for each turn. The turns' clips are in `folder`."""
     clips = [load_clip(folder / turn["clip"]) for turn in turns]
     results = []
     async with (
         connect(url, max_size=None, compression=None, proxy=None) as socket,
         asyncio.TaskGroup() as tasks,
     ):
-        call = Call(socket, wire, seed)
+        call = CallerConnection(socket, wire, seed)
         listener = tasks.create_task(call.listen())
         if wire == "realtime":
             session = {"type": "realtime", "instructions": INSTRUCTIONS, "max_output_tokens": MAX_TOKENS}
             await socket.send(json.dumps({"type": "session.update", "session": session}))
-        await call.keep_quiet(2 + call.noise.uniform(0, 2))
+        await call.send_silence(2 + call.noise.uniform(0, 2))
         for turn, clip, following in zip(turns, clips, [*turns[1:], {}], strict=True):
             result, reply = await call.take_turn(turn, clip, following.get("interrupts", False))
             result.heard, call.transcripts = " ".join(call.transcripts), []
@@ -251,5 +256,5 @@ def summarise(results: list[Result]) -> dict[str, int | None]:
 
 
 def rotated(turns: list[Turn], seed: int) -> list[Turn]:
-    """So that callers at the same time say different things."""
+    """Rotate the turns by `seed`, so that concurrent callers say different things."""
     return turns[seed % len(turns) :] + turns[: seed % len(turns)]

@@ -28,7 +28,7 @@ def notify(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a stranger's text could command the terminal."""
+    """Remove control characters, with which untrusted text could control the terminal."""
     return regex.sub(r"(?![\n\t])[\p{Cc}\p{Cs}]", "", text)
 
 
@@ -59,11 +59,11 @@ class _Transcript:
     def show(self, event: events.Event) -> None:
         match event:
             case events.UserTurn():
-                self._say(event.player if event.npc else "you", "bold cyan", event.text)
+                self._print_line(event.player if event.npc else "you", "bold cyan", event.text)
             case events.ReplyStarted():
                 self._delays[event.reply] = event.delay
             case events.ReplyAction():
-                self._say(
+                self._print_line(
                     event.npc or "agent", "bold green", "", f"[{event.name} {json.dumps(event.arguments)}]"
                 )
             case events.ReplyDone():
@@ -77,7 +77,7 @@ class _Transcript:
 
     def _show_reply(self, done: events.ReplyDone) -> None:
         ending = " [interrupted]" if done.interrupted else "" if done.heard else "[says nothing]"
-        self._say(done.npc or "agent", "bold green", done.heard, ending)
+        self._print_line(done.npc or "agent", "bold green", done.heard, ending)
         if delay := self._delays.pop(done.reply, None):
             stages = {
                 "recogniser": delay.recogniser,
@@ -86,10 +86,10 @@ class _Transcript:
                 "waiting": delay.waiting,
             }
             parts = ", ".join(f"{name} {seconds * 1000:.0f}" for name, seconds in stages.items())
-            dry = f"; underruns: {done.underruns}" if done.underruns else ""
-            self._console.print(Text(f"       after {delay.total * 1000:.0f} ms ({parts}){dry}", "dim"))
+            underruns = f"; underruns: {done.underruns}" if done.underruns else ""
+            self._console.print(Text(f"       after {delay.total * 1000:.0f} ms ({parts}){underruns}", "dim"))
 
-    def _say(self, speaker: str, style: str, text: str, remark: str = "") -> None:
+    def _print_line(self, speaker: str, style: str, text: str, remark: str = "") -> None:
         label = printable(f"{speaker}:").ljust(6)
         self._console.print(
             Text.assemble((f"{label} ", style), printable(text), (printable(remark), "yellow"))
@@ -97,34 +97,34 @@ class _Transcript:
 
 
 class _LiveView:
-    """The transcript scrolls above; below it are the reply under way, the level and the state."""
+    """Shows the current reply, the input level and the state, below the scrolling transcript."""
 
     def __init__(self, conversation: "Conversation", console: Console) -> None:
         self._conversation = conversation
         self._transcript = _Transcript(console)
-        self._hearing = False
-        self._agent = "listening"
+        self._user_speaking = False
+        self._agent_state = "listening"
         self._clauses: list[str] = []
 
     def show(self, event: events.Event) -> None:
         match event:
             case events.UserSpeaking():
-                self._hearing = event.speaking
+                self._user_speaking = event.speaking
             case events.UserTurn():
-                self._agent = "thinking"
+                self._agent_state = "thinking"
             case events.ReplyStarted():
-                self._agent = "speaking"
+                self._agent_state = "speaking"
             case events.ReplyText():
                 self._clauses.append(event.text)
             case events.ReplyDone():
-                self._agent, self._clauses = "listening", []
+                self._agent_state, self._clauses = "listening", []
         self._transcript.show(event)
 
     def __rich__(self) -> Group:
         decibels = 20 * math.log10(max(self._conversation.level, 1e-6))
         lit = round(METER_WIDTH * min(1, max(0, 1 - decibels / METER_FLOOR_DB)))
-        idle = "muted" if self._conversation.muted and self._agent == "listening" else self._agent
-        state = "hearing you" if self._hearing else idle
+        idle = "muted" if self._conversation.muted and self._agent_state == "listening" else self._agent_state
+        state = "hearing you" if self._user_speaking else idle
         status = Text.assemble(
             ("━" * lit, "cyan"),
             ("─" * (METER_WIDTH - lit), "dim"),

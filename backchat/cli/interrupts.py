@@ -1,7 +1,8 @@
-"""What Ctrl-C and SIGTERM do.
+"""Handles Ctrl-C and SIGTERM.
 
-Python's own KeyboardInterrupt lands anywhere, and a library that is being imported may drop it, turn it
-into another error or abort. So a signal ends the program outright, or cancels the command if one is running.
+A signal cancels the running command, or exits at once if there is none. Python's own KeyboardInterrupt is
+avoided: it can be raised anywhere, and a library that is being imported may swallow it, turn it into another
+error or abort.
 """
 
 import os
@@ -16,20 +17,23 @@ T = TypeVar("T")
 
 
 def exit_on_interrupt() -> None:
-    """For the times when nothing is open."""
+    """Exit at once on a signal. Use it only while there is nothing to clean up."""
     _on_interrupt(lambda *_: os._exit(INTERRUPTED))
 
 
 def run_command(command: Coroutine[object, object, T]) -> T:
-    """Like `asyncio.run`, which cancels only for Ctrl-C, and only if no handler has been set."""
-    import asyncio  # too slow to come before `exit_on_interrupt`
+    """Run a command, and cancel it on Ctrl-C or SIGTERM.
+
+    `asyncio.run` cancels only on Ctrl-C, and only if no handler has been set.
+    """
+    import asyncio  # a slow import, so it must come after `exit_on_interrupt`
 
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         task = loop.create_task(command)
 
         def cancel(*_: object) -> None:
-            _on_interrupt(signal.default_int_handler)  # a second one breaks into tidying that hangs
+            _on_interrupt(signal.default_int_handler)  # a second signal interrupts a hung clean-up
             loop.call_soon_threadsafe(task.cancel)
 
         _on_interrupt(cancel)

@@ -24,14 +24,14 @@ from backchat.recording.manifest import DECIDING
 from backchat.recording.reader import Recording
 from backchat.recording.replay import Replay
 from backchat.recording.report import report
-from backchat.recording.sound import RATE, sides
+from backchat.recording.sound import RATE, read_audio
 
 BUFFER_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """Which part of a recording, and in what forms."""
+class ReplayOptions:
+    """The time range of a recording to replay, and the outputs to produce."""
 
     start: float
     end: float
@@ -52,30 +52,30 @@ class Wanted:
             raise InputError(f"cannot write {self.report}: there is no folder {self.report.parent}")
 
 
-async def replay(path: Path, settings: Settings, wanted: Wanted, set_keys: Iterable[str]) -> int:
-    wanted.check(path)
+async def replay(path: Path, settings: Settings, options: ReplayOptions, set_keys: Iterable[str]) -> int:
+    options.check(path)
     recording = Recording(path)
-    if idle := [key for key in set_keys if key not in DECIDING and not key.startswith("audio.")]:
-        notify(f"a replay loads no model, so {', '.join(idle)} has no effect without --rerun")
+    if unused := [key for key in set_keys if key not in DECIDING and not key.startswith("audio.")]:
+        notify(f"a replay loads no model, so {', '.join(unused)} has no effect without --rerun")
     notes: list[str] = []
     replayed = Replay(recording, notes.append, settings)
-    part = (event for event in takewhile(lambda e: e.t <= wanted.end, replayed) if event.t >= wanted.start)
-    show, kept = plain_display(as_json=wanted.as_json), []
-    if not (wanted.output or wanted.report or wanted.as_json) and (device := _loudspeaker(settings)):
+    part = (event for event in takewhile(lambda e: e.t <= options.end, replayed) if event.t >= options.start)
+    show, kept = plain_display(as_json=options.as_json), []
+    if not (options.output or options.report or options.as_json) and (device := _loudspeaker(settings)):
         await _play(
-            recording, wanted, part, show, CardLoudspeaker(device, settings.audio.latency, notify), replayed
+            recording, options, part, show, CardLoudspeaker(device, settings.audio.latency, notify), replayed
         )
     for event in part:
         show(event)
-        if wanted.report:
+        if options.report:
             kept.append(event)
-    difference = replayed.difference if replayed.t <= wanted.end else None
-    end = min(wanted.end, difference.t) if difference else wanted.end
-    _write(recording, wanted, end, kept, [*notes, *map(str, filter(None, [difference]))])
+    difference = replayed.difference if replayed.t <= options.end else None
+    end = min(options.end, difference.t) if difference else options.end
+    _write(recording, options, end, kept, [*notes, *map(str, filter(None, [difference]))])
     for note in (*notes, *recording.faults):
         notify(note)
-    if wanted.start > replayed.t and not difference:
-        raise InputError(f"--from is {wanted.start:g} s, but the recording ends at {replayed.t:.1f} s")
+    if options.start > replayed.t and not difference:
+        raise InputError(f"--from is {options.start:g} s, but the recording ends at {replayed.t:.1f} s")
     if difference:
         print(printable(str(difference)), file=sys.stderr)
     elif DECIDING & set(set_keys):
@@ -84,34 +84,39 @@ async def replay(path: Path, settings: Settings, wanted: Wanted, set_keys: Itera
 
 
 async def rerun(
-    path: Path, settings: Settings, wanted: Wanted, limits: Thresholds, record: Path | None, trust: bool
+    path: Path,
+    settings: Settings,
+    options: ReplayOptions,
+    limits: Thresholds,
+    record: Path | None,
+    trust: bool,
 ) -> int:
     from backchat.recording.regression import compare_with_rerun  # the engines take a second to import
 
-    wanted.check(path)
-    if wanted.start:
+    options.check(path)
+    if options.start:
         raise InputError("a rerun needs the history from the start, so it takes --to but not --from")
     recording = Recording(path)
     with ExitStack() as scope:
         if record:
             make_folder(record, empty=True)
-        elif wanted.output or wanted.report:
+        elif options.output or options.report:
             record = Path(scope.enter_context(tempfile.TemporaryDirectory()), "rerun")
-        show = plain_display(as_json=True) if wanted.as_json else _show_troubles
+        show = plain_display(as_json=True) if options.as_json else _show_problems
         comparison = await compare_with_rerun(
-            recording, settings, notify, trust=trust, until=wanted.end, record=record, show=show
+            recording, settings, notify, trust=trust, until=options.end, record=record, show=show
         )
         if record:
-            again = Recording(record)
-            _write(again, wanted, float("inf"), list(Replay(again, notify)), [])
-    print(printable(str(comparison)), file=sys.stderr if wanted.as_json else sys.stdout)
+            rerecorded = Recording(record)
+            _write(rerecorded, options, float("inf"), list(Replay(rerecorded, notify)), [])
+    print(printable(str(comparison)), file=sys.stderr if options.as_json else sys.stdout)
     failures = list(comparison.failures(limits))
     for failure in failures:
         print(printable(f"failed: {failure}"), file=sys.stderr)
     return 1 if failures else 0
 
 
-def _show_troubles(event: Event) -> None:
+def _show_problems(event: Event) -> None:
     if isinstance(event, Notice | Error):
         notify(event.message)
 
@@ -128,14 +133,14 @@ def _loudspeaker(settings: Settings) -> Device | None:
 
 async def _play(
     recording: Recording,
-    wanted: Wanted,
-    happened: Iterator[Event],
+    options: ReplayOptions,
+    history: Iterator[Event],
     show: Show,
     loudspeaker: CardLoudspeaker,
     replayed: Replay,
 ) -> None:
     queue, resampler = loudspeaker.queue, Resampler(loudspeaker.rate)
-    blocks, event = sides(recording, wanted.start, wanted.end), next(happened, None)
+    blocks, event = read_audio(recording, options.start, options.end), next(history, None)
     async with asyncio.TaskGroup() as tasks:
         playing = tasks.create_task(loudspeaker.run())
         while True:
@@ -143,21 +148,23 @@ async def _play(
                 block := next(blocks, None)
             ):
                 queue.append(resampler.convert(Audio((block[0] + block[1]).clip(-1, 1), RATE)))
-            now, is_over = wanted.start + queue.taken / loudspeaker.rate, queue.taken == queue.appended
+            now, is_over = options.start + queue.taken / loudspeaker.rate, queue.taken == queue.appended
             while event and (event.t <= now or is_over):
                 show(event)
-                event = next(happened, None)
+                event = next(history, None)
             if is_over or (replayed.difference and now >= replayed.difference.t):
                 break
             await asyncio.sleep(BLOCK_SECONDS)
         playing.cancel()
 
 
-def _write(recording: Recording, wanted: Wanted, end: float, happened: list[Event], notes: list[str]) -> None:
-    if wanted.output:
-        with AudioWriter(wanted.output).open(RATE) as write:
-            for heard, played in sides(recording, wanted.start, end):
+def _write(
+    recording: Recording, options: ReplayOptions, end: float, history: list[Event], notes: list[str]
+) -> None:
+    if options.output:
+        with AudioWriter(options.output).open(RATE) as write:
+            for heard, played in read_audio(recording, options.start, end):
                 write(heard + played)
-    if wanted.report:
-        page = report(recording, happened, wanted.start, end, notes)
-        wanted.report.write_text(page, encoding="utf-8", errors="replace", newline="\n")
+    if options.report:
+        page = report(recording, history, options.start, end, notes)
+        options.report.write_text(page, encoding="utf-8", errors="replace", newline="\n")

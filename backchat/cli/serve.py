@@ -18,13 +18,13 @@ PARENT_POLL_SECONDS = 0.5
 
 
 async def serve(settings: Settings, parent: int | None, record: Path | None, *, on_ray: bool) -> None:
-    game = _find(parent) if parent is not None else None
+    parent_process = _find_process(parent) if parent is not None else None
     running = _on_ray(settings, record) if on_ray else plain.running(settings, record, notify)
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(_until_terminated(running))
-        while game and not serving.done():
+        while parent_process and not serving.done():
             await asyncio.wait([serving], timeout=PARENT_POLL_SECONDS)
-            if not _is_alive(game):
+            if not _is_alive(parent_process):
                 serving.cancel()
                 break
 
@@ -46,7 +46,7 @@ async def _until_terminated(running: AbstractAsyncContextManager[str]) -> None:
         await terminated.wait()
 
 
-def _find(pid: int) -> psutil.Process:
+def _find_process(pid: int) -> psutil.Process:
     try:
         return psutil.Process(pid)
     except (psutil.NoSuchProcess, ValueError, OverflowError):

@@ -41,19 +41,19 @@ async def talk(
             open_conversation(engines, route.open, observer=recorder) as conversation,
             asyncio.TaskGroup() as tasks,
         ):
-            typist, keys = _Typist(conversation), None
+            typed_input, keys = _TypedInput(conversation), None
             if typed:
-                tasks.create_task(typist.type_lines())
+                tasks.create_task(typed_input.send_lines())
                 if sys.stdin.isatty():
                     print("Ready: type something. Ctrl-C ends.", file=sys.stderr)
             elif route.is_live:
-                # A program in the background that reads its terminal is stopped.
+                # Reading the terminal would suspend a background job (SIGTTIN).
                 if conversation.muted or _is_in_foreground():
                     keys = tasks.create_task(_toggle_on_enter(conversation))
                 print(f"Ready: {_how_to_talk(settings.turn)} Ctrl-C ends.", file=sys.stderr)
             try:
                 with open_display(conversation, as_json=as_json, live=not typed) as show:
-                    return await follow(conversation, show, typist.notice)
+                    return await follow(conversation, show, typed_input.on_event)
             except asyncio.CancelledError:
                 if route.is_live:
                     return 0  # Ctrl-C is the only way to end a live conversation
@@ -64,7 +64,7 @@ async def talk(
 
 
 async def follow(conversation: Conversation, *watchers: Show) -> int:
-    """Pass every event on, and return the exit status: a script should know if a turn went unanswered."""
+    """Pass each event to the watchers. Return the exit status, which is non-zero after any error event."""
     status = 0
     async for event in conversation:
         for watch in watchers:
@@ -95,18 +95,18 @@ async def _toggle_on_enter(conversation: Conversation) -> None:
         conversation.muted = not conversation.muted
 
 
-class _Typist:
-    """Gives the conversation a line of standard input after each reply."""
+class _TypedInput:
+    """Sends standard input to the conversation, one line at a time, waiting for each reply."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._answered = asyncio.Event()
 
-    def notice(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.ReplyDone):
             self._answered.set()
 
-    async def type_lines(self) -> None:
+    async def send_lines(self) -> None:
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
         while line := await in_thread(sys.stdin.readline):

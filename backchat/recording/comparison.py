@@ -1,4 +1,4 @@
-"""Sets a rerun against its recording, turn by turn."""
+"""Compares a rerun with its recording, turn by turn."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ class Thresholds:
     max_word_error: float | None = None
     """The share of all the recorded transcripts' words that may change."""
     max_delay: float | None = None
-    """Seconds, for any one reply."""
+    """The longest delay allowed for any reply, in seconds."""
     max_slowdown: float | None = None
-    """Seconds that any one reply may be later than it was."""
+    """The most seconds by which any reply may be slower than it was in the recording."""
     same_turns: bool = False
-    """As many turns as before, with the same ones interrupted."""
+    """Require the same number of turns, with the same ones interrupted."""
     same_replies: bool = False
 
 
@@ -31,7 +31,7 @@ class Comparison:
         self.pairs: list[Pair] = [
             pair for _, a, b, c, d in blocks for pair in zip_longest(old[a:b], new[c:d])
         ]
-        # Block by block, since the whole of a long conversation would take minutes.
+        # Count errors only in the blocks that differ. The whole of a long conversation would take minutes.
         changed = [
             (" ".join(said[0][a:b]), " ".join(said[1][c:d])) for tag, a, b, c, d in blocks if tag != "equal"
         ]
@@ -42,8 +42,8 @@ class Comparison:
         lines = []
         for number, pair in enumerate(self.pairs, 1):
             lines.append(f"turn {number}" + (f", recorded at {pair[0].t:.1f} s" if pair[0] else ", new"))
-            for aspect, (old, new) in zip(_ASPECTS, zip(*map(_aspects, pair), strict=True), strict=True):
-                lines += [f"  {aspect:<12}same  {old}"] if old == new else [f"  {aspect:<12}old   {old}"]
+            for label, (old, new) in zip(_FIELDS, zip(*map(_field_values, pair), strict=True), strict=True):
+                lines += [f"  {label:<12}same  {old}"] if old == new else [f"  {label:<12}old   {old}"]
                 lines += [] if old == new else [f"  {'':<12}new   {new}"]
         return "\n".join([*lines, f"{self.word_error:.0%} of the transcripts' words changed"])
 
@@ -54,12 +54,12 @@ class Comparison:
             yield from (f"turn {number} {failure}" for failure in _failures(old, new, limits))
 
 
-_ASPECTS = ("transcript", "reply", "delay", "interrupted")
+_FIELDS = ("transcript", "reply", "delay", "interrupted")
 
 
-def _aspects(exchange: Exchange | None) -> tuple[str, ...]:
+def _field_values(exchange: Exchange | None) -> tuple[str, ...]:
     if exchange is None:
-        return ("-",) * len(_ASPECTS)
+        return ("-",) * len(_FIELDS)
     delay = f"{exchange.delay.total * 1000:.0f} ms" if exchange.delay else "-"
     reply = " ".join(
         [exchange.reply, *(f"[{action.name} {action.arguments}]" for action in exchange.actions)]
@@ -82,12 +82,12 @@ def _failures(old: Exchange | None, new: Exchange | None, limits: Thresholds) ->
         yield f"was answered {slower:.2f} s later, and {limits.max_slowdown:g} s is allowed"
     if limits.same_turns and old.done and old.interrupted != new.interrupted:
         yield "is now interrupted" if new.interrupted else "is no longer interrupted"
-    if limits.same_replies and not _says_the_same(old, new):
+    if limits.same_replies and not _same_reply(old, new):
         yield "has another reply"
 
 
-def _says_the_same(old: Exchange, new: Exchange) -> bool:
-    """How much of an interrupted reply got written is a matter of timing."""
+def _same_reply(old: Exchange, new: Exchange) -> bool:
+    """Compare two replies. A prefix is enough if one was cut off, since its length depends on timing."""
     if old.interrupted or new.interrupted or old.done is None:
         return old.reply.startswith(new.reply) or new.reply.startswith(old.reply)
-    return _aspects(old)[1] == _aspects(new)[1]
+    return _field_values(old)[1] == _field_values(new)[1]

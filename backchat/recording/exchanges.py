@@ -1,4 +1,4 @@
-"""A conversation's events, gathered into what was said and what was answered."""
+"""Groups a conversation's events into exchanges: a user's turn and the reply to it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -47,25 +47,26 @@ class Exchange:
         return self.done is not None and self.done.interrupted
 
 
-def exchanges_in(happened: Iterable[events.Event]) -> list[Exchange]:
+def exchanges_in(history: Iterable[events.Event]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     unanswered: list[Exchange] = []
-    of_reply: dict[int, Exchange] = {}
-    for event in happened:
+    by_reply: dict[int, Exchange] = {}
+    for event in history:
         if isinstance(event, events.UserTurn):
             exchanges.append(Exchange(event))
             unanswered.append(exchanges[-1])
         if (reply := getattr(event, "reply", None)) is None:
             continue
-        if reply not in of_reply:
-            # A character answers its turns in order, and before anything else.
+        if reply not in by_reply:
+            # A new reply belongs to the character's oldest unanswered turn, since turns are answered in order
+            # and before anything else.
             waiting = (
                 at for at, other in enumerate(unanswered) if other.turn and other.turn.npc == event.npc
             )
             if (at := next(waiting, None)) is None:
                 exchanges.append(Exchange())
-            of_reply[reply] = exchanges[-1] if at is None else unanswered.pop(at)
-        exchange = of_reply[reply]
+            by_reply[reply] = exchanges[-1] if at is None else unanswered.pop(at)
+        exchange = by_reply[reply]
         match event:
             case events.ReplyStarted():
                 exchange.started = event

@@ -1,4 +1,4 @@
-"""Puts a conversation into a recording's files. All of it may block."""
+"""Writes a conversation to a recording's files. Every call may block."""
 
 import json
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from backchat.errors import InputError
 from backchat.events import Event
 from backchat.recording import manifest
 from backchat.recording.tags import TAGS
-from backchat.recording.tracks import Stream, TrackFile
+from backchat.recording.tracks import TrackFile, TrackSource
 
 MAX_OPEN_VOICES = 64
 
@@ -27,34 +27,33 @@ def make_folder(path: Path, *, empty: bool) -> None:
 
 
 class FolderWriter:
-    def __init__(self, path: Path, about: manifest.Manifest, files: ExitStack) -> None:
+    def __init__(self, path: Path, metadata: manifest.Manifest, files: ExitStack) -> None:
         self._path = path
         self._files = files
         path.mkdir(parents=True, exist_ok=True)
         with (path / manifest.MANIFEST).open("x", encoding="utf-8") as file:
-            file.write(about.model_dump_json(indent=1))
+            file.write(metadata.model_dump_json(indent=1))
         self._journals: dict[str, TextIO] = {}
-        self._inbox, self._events = self._journal(manifest.INBOX), self._journal(manifest.EVENTS)
+        self._observations, self._events = self._journal(manifest.INBOX), self._journal(manifest.EVENTS)
         self._tracks: dict[str, TrackFile] = {}
         files.callback(self._close_tracks)
-        self._streams: dict[tuple[str, str], Stream] = {}
+        self._sources: dict[tuple[str, str], TrackSource] = {}
         self._microphones: dict[str, str] = {}
         self._microphones_opened = 0
         self._track(manifest.LOUDSPEAKER, manifest.LOUDSPEAKER_RATE)
 
-    def observed(self, t: float, seen: observations.Observation) -> None:
-        _write(self._inbox, {"t": t, "type": TAGS[type(seen)], **_plain(seen)})
-        if isinstance(seen, commands.OpenMicrophone) and seen.microphone not in self._microphones:
-            self._microphones_opened += 1
-            name = self._microphones[seen.microphone] = manifest.microphone_file(self._microphones_opened)
-            self._track(name, LISTENING_RATE)
-        elif isinstance(seen, commands.CloseMicrophone):
-            self._close_track(self._microphones.pop(seen.microphone))
-        elif (
-            isinstance(seen, commands.CloseCharacter)
-            and (manifest.LOUDSPEAKER, seen.character) in self._streams
-        ):
-            self._streams.pop((manifest.LOUDSPEAKER, seen.character)).finish()
+    def observed(self, t: float, observation: observations.Observation) -> None:
+        _write(self._observations, {"t": t, "type": TAGS[type(observation)], **_to_json(observation)})
+        match observation:
+            case commands.OpenMicrophone(microphone=microphone) if microphone not in self._microphones:
+                self._microphones_opened += 1
+                name = self._microphones[microphone] = manifest.microphone_file(self._microphones_opened)
+                self._track(name, LISTENING_RATE)
+            case commands.CloseMicrophone(microphone=microphone):
+                self._close_track(self._microphones.pop(microphone))
+            case commands.CloseCharacter(character=character):
+                if source := self._sources.pop((manifest.LOUDSPEAKER, character), None):
+                    source.finish()
 
     def emitted(self, event: Event) -> None:
         _write(self._events, event.to_dict())
@@ -64,18 +63,18 @@ class FolderWriter:
             self._tracks[name].mix(round(at * LISTENING_RATE), audio.samples)
 
     def captured(self, audio: Audio) -> None:
-        self._stream(manifest.RAW_MICROPHONE, LISTENING_RATE).add(audio)
+        self._source(manifest.RAW_MICROPHONE, LISTENING_RATE).add(audio)
 
     def played(self, t: float, character: str, audio: Audio) -> None:
-        self._stream(manifest.LOUDSPEAKER, manifest.LOUDSPEAKER_RATE, character).add(audio, ending_at=t)
+        self._source(manifest.LOUDSPEAKER, manifest.LOUDSPEAKER_RATE, character).add(audio, ending_at=t)
 
     def traced(self, t: float, stage: str, details: dict[str, Any]) -> None:
         if isinstance(audio := details.get("audio"), Audio):
-            details = details | {"audio": self._keep_voice(details["reply"], audio)}
+            details = details | {"audio": self._save_voice(details["reply"], audio)}
         _write(self._journal(manifest.STAGES), {"t": round(t, 4), "stage": stage, **details})
 
     def flush(self, t: float) -> None:
-        # The inbox first: an event whose cause is missing could not be replayed.
+        # The observations are flushed first, since an event cannot be replayed without its cause.
         for journal in self._journals.values():
             journal.flush()
         self._tracks[manifest.LOUDSPEAKER].extend(round(t * manifest.LOUDSPEAKER_RATE))
@@ -83,10 +82,10 @@ class FolderWriter:
             track.flush()
 
     def end(self, t: float) -> None:
-        for stream in self._streams.values():
-            stream.finish()
+        for source in self._sources.values():
+            source.finish()
         self.flush(t)
-        _write(self._inbox, {"t": round(t, 6), "type": manifest.END})
+        _write(self._observations, {"t": round(t, 6), "type": manifest.END})
 
     def _journal(self, name: str) -> TextIO:
         if name not in self._journals:
@@ -99,12 +98,12 @@ class FolderWriter:
             self._tracks[name] = TrackFile(self._path / name, rate)
         return self._tracks[name]
 
-    def _stream(self, name: str, rate: int, source: str = "") -> Stream:
-        if (name, source) not in self._streams:
-            self._streams[name, source] = Stream(self._track(name, rate))
-        return self._streams[name, source]
+    def _source(self, name: str, rate: int, character: str = "") -> TrackSource:
+        if (name, character) not in self._sources:
+            self._sources[name, character] = TrackSource(self._track(name, rate))
+        return self._sources[name, character]
 
-    def _keep_voice(self, reply: int, audio: Audio) -> dict[str, Any]:
+    def _save_voice(self, reply: int, audio: Audio) -> dict[str, Any]:
         (self._path / "voice").mkdir(exist_ok=True)
         name = f"voice/{reply}.wav"
         track = self._track(name, audio.rate)
@@ -126,13 +125,13 @@ class FolderWriter:
                 each.callback(self._close_track, name)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if is_dataclass(value):
         return {
             field.metadata.get("alias", field.name): getattr(value, field.name) for field in fields(value)
         }
-    return value.tolist()  # a custom stage may time its words in numpy's numbers
+    return value.tolist()  # a custom stage may time its words with numpy scalars
 
 
 def _write(journal: TextIO, line: dict[str, Any]) -> None:
-    journal.write(json.dumps(line, default=_plain) + "\n")
+    journal.write(json.dumps(line, default=_to_json) + "\n")

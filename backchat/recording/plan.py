@@ -1,4 +1,4 @@
-"""Reads a recording as a script for a rerun: what the users did, and when in relation to the replies."""
+"""Builds the plan for a rerun: what the users did, and when in relation to the replies."""
 
 import bisect
 from collections import Counter
@@ -9,13 +9,13 @@ from backchat import events
 from backchat.agent.core.state import Decision
 from backchat.agent.messages import commands, observations, signals
 from backchat.recording.manifest import DECIDING
-from backchat.recording.reader import Damaged, Recording
-from backchat.recording.replay import fold
+from backchat.recording.reader import DamagedRecording, Recording
+from backchat.recording.replay import replay_steps
 
 PRE_ROLL = 0.2
-LONGEST_PAUSE = 1.5
+MAX_PAUSE = 1.5
 WithPersona = commands.OpenCharacter | commands.UpdateCharacter | commands.RequestReply
-_OF_A_MICROPHONE = commands.OpenMicrophone | commands.EndTurn | commands.AbandonTurn
+_MICROPHONE_COMMANDS = commands.OpenMicrophone | commands.EndTurn | commands.AbandonTurn
 
 
 @dataclass
@@ -29,7 +29,7 @@ class ReplyTimes:
 
 @dataclass
 class Happenings:
-    """What the core made, in order. The recorded run's are matched with the rerun's by their places."""
+    """The replies and ids that one run produced, in order. A rerun's are matched with them by position."""
 
     replies: dict[int, ReplyTimes] = field(default_factory=dict)
     ids: dict[str, list[str]] = field(default_factory=lambda: {"reply": [], "turn": [], "call": []})
@@ -52,7 +52,10 @@ class Happenings:
 
 @dataclass(frozen=True)
 class Anchor:
-    """The reply that an act came in or after: the character's `ordinal`-th since act number `act` began."""
+    """The reply that an input segment came during or after.
+
+    It is the character's `ordinal`-th reply since the input segment with the index `act` began.
+    """
 
     act: int
     character: str
@@ -64,7 +67,7 @@ class Anchor:
 
 @dataclass
 class Act:
-    """A stretch of input that keeps its own timing."""
+    """A stretch of user input whose internal timing a rerun preserves."""
 
     start: float
     end: float
@@ -81,36 +84,41 @@ class Plan:
         self._positions: dict[str, float] = {}
         self.end = 0.0
         settings = recording.manifest.settings_with(DECIDING)
-        with suppress(Damaged):
-            for t, seen, decisions in fold(recording, settings):
+        with suppress(DamagedRecording):
+            for t, observation, decisions in replay_steps(recording, settings):
                 if t > until:
                     break
-                self._read(t, seen, decisions)
-        self.acts = self._group(longest_pause=max(LONGEST_PAUSE, settings.turn.max_wait))
+                self._read(t, observation, decisions)
+        self.acts = self._group(longest_pause=max(MAX_PAUSE, settings.turn.max_wait))
         self.end = max([self.end, *self._positions.values(), *(act.end for act in self.acts)])
 
     def instruct(self, new: str, old: str) -> None:
-        """Give new instructions to whoever had the old ones."""
+        """Replace the instructions of every persona that has the old ones."""
         for at, (t, request) in enumerate(self.requests):
             if isinstance(request, WithPersona) and request.persona and request.persona.instructions == old:
                 self.requests[at] = t, replace(request, persona=replace(request.persona, instructions=new))
 
-    def _read(self, t: float, seen: observations.Observation, decisions: list[Decision]) -> None:
+    def _read(self, t: float, observation: observations.Observation, decisions: list[Decision]) -> None:
         self.end = t
         for decision in decisions:
             self.happenings.note(t, decision)
             if isinstance(decision, signals.TurnClosed):
                 self._speaking.pop(decision.microphone, None)
-        if isinstance(seen, observations.GapPassed):
-            self._offsets[seen.microphone] = seen.offset
-        elif isinstance(seen, observations.FrameHeard):
-            self._hear(seen, decisions)
-        elif isinstance(seen, commands.Command) and _is_repeated(seen):
-            # Audio may have come faster than it sounds, and what followed it has to follow it again.
-            after = self._positions.get(seen.microphone, 0) if isinstance(seen, _OF_A_MICROPHONE) else 0
-            self.requests.append((max(t, after, self.requests[-1][0] if self.requests else 0), seen))
+        if isinstance(observation, observations.GapPassed):
+            self._offsets[observation.microphone] = observation.offset
+        elif isinstance(observation, observations.FrameHeard):
+            self._read_frame(observation, decisions)
+        elif isinstance(observation, commands.Command) and _is_resent(observation):
+            # Keep a microphone's command after the audio that preceded it, which may have arrived faster than
+            # real time.
+            after = (
+                self._positions.get(observation.microphone, 0)
+                if isinstance(observation, _MICROPHONE_COMMANDS)
+                else 0
+            )
+            self.requests.append((max(t, after, self.requests[-1][0] if self.requests else 0), observation))
 
-    def _hear(self, frame: observations.FrameHeard, decisions: list[Decision]) -> None:
+    def _read_frame(self, frame: observations.FrameHeard, decisions: list[Decision]) -> None:
         offset = self._offsets.get(frame.microphone, 0.0)
         now = self._positions[frame.microphone] = frame.until + offset
         for decision in decisions:
@@ -121,14 +129,18 @@ class Plan:
             act.end = now
 
     def _group(self, longest_pause: float) -> list[Act]:
-        """Speech that goes on after a pause is one act, even if the agent cut in: this time it may not."""
+        """Merge speech and commands into segments.
+
+        Speech that resumes after a pause stays in one segment even if the agent replied in the pause, since
+        in the rerun it may not.
+        """
         inputs = [(act, longest_pause) for act in self._speech] + [(Act(t, t), 0.0) for t, _ in self.requests]
         replies = list(self.happenings.replies.values())
         acts: list[Act] = []
         spoken_until = -longest_pause - 1
         for act, pause in sorted(inputs, key=lambda item: item[0].start):
-            goes_on = pause and act.start + PRE_ROLL - spoken_until <= pause
-            if acts and (goes_on or act.start <= acts[-1].end):
+            continues = pause and act.start + PRE_ROLL - spoken_until <= pause
+            if acts and (continues or act.start <= acts[-1].end):
                 acts[-1].end = max(acts[-1].end, act.end)
             else:
                 acts.append(Act(act.start, act.end, _anchor(act.start, acts, replies)))
@@ -136,8 +148,8 @@ class Plan:
         return acts
 
 
-def _is_repeated(request: commands.Command) -> bool:
-    """A running count of playback belongs to audio that will be different."""
+def _is_resent(request: commands.Command) -> bool:
+    """Whether a rerun sends this command. Playback progress is left out, since the audio will differ."""
     is_progress = isinstance(request, commands.ReportPlayback) and not request.final
     return not is_progress and not isinstance(request, commands.EndInput)
 
@@ -150,7 +162,7 @@ def _anchor(start: float, acts: list[Act], replies: list[ReplyTimes]) -> Anchor 
     act = max(0, bisect.bisect_right(acts, reply.begun, key=lambda act: act.start) - 1)
     siblings = Counter(other.character for other in earlier if other.begun >= acts[act].start)
     ordinal = max(0, siblings[reply.character] - 1)
-    if reply.done is not None and reply.done < start:  # at the same instant, the act is what ended it
+    if reply.done is not None and reply.done < start:  # if they are equal, this input ended the reply
         return Anchor(act, reply.character, ordinal, during=False, offset=start - reply.done)
     if reply.started is not None and reply.started <= start + PRE_ROLL:
         return Anchor(act, reply.character, ordinal, during=True, offset=start - reply.started)

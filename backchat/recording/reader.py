@@ -1,4 +1,4 @@
-"""Opens a recording, which may be a stranger's, damaged, or cut short."""
+"""Reads a recording, which may be untrusted, damaged or truncated."""
 
 import json
 import wave
@@ -18,20 +18,20 @@ from backchat.events import Event
 from backchat.recording import manifest
 from backchat.recording.tags import TAGS
 
-LONGEST_LINE = 8 * 2**20
-LONGEST_SECONDS = 2 * 24 * 3600
+MAX_LINE_BYTES = 8 * 2**20
+MAX_SECONDS = 2 * 24 * 3600
 MAX_MICROPHONES = 256
 
 _OBSERVATIONS = {TAGS[kind]: TypeAdapter(kind) for kind in get_args(Observation)}
 _EVENTS = {kind.type: TypeAdapter(kind) for kind in get_args(Event)}
 
 
-class Damaged(Exception):
+class DamagedRecording(Exception):
     """A journal cannot be read past this point."""
 
 
 class Track:
-    """Silent wherever its file is missing or has ended."""
+    """Reads an audio track. It returns silence where the file is missing or has ended."""
 
     def __init__(self, file: wave.Wave_read | None, rate: int, length: int = 0) -> None:
         self.rate = rate
@@ -47,35 +47,35 @@ class Track:
 
 
 class Recording:
-    """It reads only ordinary files with the format's own names, whatever the contents say."""
+    """A recording's folder. Only regular files with the format's fixed names are opened."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.faults: list[str] = []
-        """What is wrong with its audio."""
+        """The problems found in its audio files."""
         if not (path / manifest.MANIFEST).exists():
             inside = sorted(found.parent.name for found in path.glob(f"*/{manifest.MANIFEST}"))
             hint = f" It holds recordings, of which the last is {path / inside[-1]}." if inside else ""
             raise InputError(f"{path} is no recording: it has no {manifest.MANIFEST}.{hint}")
         try:
             with self._open(manifest.MANIFEST) as file:
-                fields = json.loads(file.read(LONGEST_LINE))
+                fields = json.loads(file.read(MAX_LINE_BYTES))
             if isinstance(version := fields["version"], int) and version > manifest.VERSION:
                 raise InputError(
                     f"{path} has format version {version}, and this backchat reads up to version "
                     f"{manifest.VERSION}: upgrade it"
                 )
             self.manifest = manifest.Manifest.model_validate(fields)
-        except (Damaged, ValueError, LookupError, TypeError, RecursionError) as error:
+        except (DamagedRecording, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path / manifest.MANIFEST} is damaged: {_reason(error)}") from None
 
     def inbox(self) -> Iterator[tuple[float, Observation]]:
-        """Raises `Damaged` if it does not reach the recording's proper end."""
+        """Yield each observation with its time. Raise `DamagedRecording` if the end marker is not reached."""
         for place, line in self._lines(manifest.INBOX):
             if line.get("type") == manifest.END:
                 return
             yield line["t"], _parsed(_OBSERVATIONS, line, place)
-        raise Damaged(f"{manifest.INBOX} stops without its last line")
+        raise DamagedRecording(f"{manifest.INBOX} stops without its last line")
 
     def events(self) -> Iterator[Event]:
         for place, line in self._lines(manifest.EVENTS):
@@ -83,7 +83,7 @@ class Recording:
 
     @contextmanager
     def tracks(self) -> Iterator[tuple[Track, dict[int, Track]]]:
-        """The loudspeaker, and the microphones by number."""
+        """Open the loudspeaker's track, and the microphones' tracks by number."""
         with ExitStack() as files:
             names = {number: manifest.microphone_file(number) for number in range(1, MAX_MICROPHONES + 1)}
             microphones = {
@@ -100,7 +100,7 @@ class Recording:
             if (sound.getframerate(), sound.getnchannels(), sound.getsampwidth()) != (rate, 1, 2):
                 raise wave.Error(f"it should be mono PCM16 at {rate} Hz")
             present = ((self.path / name).stat().st_size - file.tell()) // 2
-        except (Damaged, wave.Error, EOFError, RuntimeError) as error:
+        except (DamagedRecording, wave.Error, EOFError, RuntimeError) as error:
             self._fault(f"{name} is left out: {str(error) or 'it is cut short'}")
             return Track(None, rate)
         if present < sound.getnframes():
@@ -114,21 +114,21 @@ class Recording:
     def _open(self, name: str) -> BinaryIO:
         path = self.path / name
         if path.is_symlink() or not path.is_file():
-            raise Damaged(f"{name} is missing, or is no ordinary file")
+            raise DamagedRecording(f"{name} is missing, or is no ordinary file")
         return path.open("rb")
 
     def _lines(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         with self._open(name) as file:
-            for number, text in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1):
+            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
                 if not text.strip():
                     continue
                 place = f"line {number} of {name}"
                 try:
                     line = json.loads(text)
-                    if not 0 <= line["t"] <= LONGEST_SECONDS:
+                    if not 0 <= line["t"] <= MAX_SECONDS:
                         raise ValueError("its time is impossible")
                 except (ValueError, LookupError, TypeError, RecursionError):
-                    raise Damaged(f"{place} is damaged") from None
+                    raise DamagedRecording(f"{place} is damaged") from None
                 yield place, line
 
 
@@ -136,7 +136,7 @@ def _parsed(kinds: dict[str, TypeAdapter[Any]], line: dict[str, Any], place: str
     try:
         return kinds[line["type"]].validate_python(line)
     except (ValidationError, LookupError, TypeError):
-        raise Damaged(f"{place} is damaged, or is of a later release") from None
+        raise DamagedRecording(f"{place} is damaged, or is of a later release") from None
 
 
 def _reason(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Records a conversation. The event loop only takes notes, and a thread writes them down."""
+"""Records a conversation. The event loop only queues writes, and a thread carries them out."""
 
 import asyncio
 import threading
@@ -21,18 +21,18 @@ from backchat.recording.manifest import Manifest
 from backchat.threads import in_thread
 
 FLUSH_SECONDS = 0.25
-MAX_NOTES = 100_000
-PATIENCE = 1.5
+MAX_QUEUED_WRITES = 100_000
+JOIN_TIMEOUT = 1.5
 
 
 class Recorder(Observer):
     def __init__(self, path: Path, source: str, engines: Engines, notify: Notify | None = None) -> None:
-        """If writing fails, the conversation is told, and so is `notify`."""
+        """A failure to write is reported to the conversation, and to `notify`."""
         self.path = path
         self._manifest = Manifest.of(source, engines.settings, engines.identities, engines.has_turn_model)
         self._notify = notify
-        self._notes: deque[Callable[[FolderWriter], None]] = deque()
-        self._taking_notes = True
+        self._queue: deque[Callable[[FolderWriter], None]] = deque()
+        self._accepting = True
         self._overrun = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._write, name="backchat-recorder", daemon=True)
@@ -50,37 +50,37 @@ class Recorder(Observer):
         self._thread.start()
 
     async def end(self) -> None:
-        self._taking_notes = False
+        self._accepting = False
         self._ended.set()
-        await in_thread(lambda: self._thread.join(PATIENCE))
+        await in_thread(lambda: self._thread.join(JOIN_TIMEOUT))
 
     def observed(self, t: float, observation: Observation) -> None:
-        self._note(lambda writer: writer.observed(t, observation))
+        self._enqueue(lambda writer: writer.observed(t, observation))
 
     def emitted(self, event: Event) -> None:
-        self._note(lambda writer: writer.emitted(event))
+        self._enqueue(lambda writer: writer.emitted(event))
 
     def heard(self, microphone: str, at: float, audio: Audio) -> None:
-        self._note(lambda writer: writer.heard(microphone, at, audio))
+        self._enqueue(lambda writer: writer.heard(microphone, at, audio))
 
     def captured(self, audio: Audio) -> None:
-        self._note(lambda writer: writer.captured(audio))
+        self._enqueue(lambda writer: writer.captured(audio))
 
     def played(self, character: str, audio: Audio) -> None:
         if t := len(audio.samples) and self._clock():
-            self._note(lambda writer: writer.played(t, character, audio))
+            self._enqueue(lambda writer: writer.played(t, character, audio))
 
     def _trace(self, stage: str, details: Mapping[str, Any]) -> None:
         t, kept = self._clock(), dict(details)
         if isinstance(audio := kept.get("audio"), Audio):
             kept["audio"] = Audio(audio.samples.copy(), audio.rate)
-        self._note(lambda writer: writer.traced(t, stage, kept))
+        self._enqueue(lambda writer: writer.traced(t, stage, kept))
 
-    def _note(self, note: Callable[[FolderWriter], None]) -> None:
-        if len(self._notes) >= MAX_NOTES:
-            self._taking_notes, self._overrun = False, True
-        if self._taking_notes:
-            self._notes.append(note)
+    def _enqueue(self, write: Callable[[FolderWriter], None]) -> None:
+        if len(self._queue) >= MAX_QUEUED_WRITES:
+            self._accepting, self._overrun = False, True
+        if self._accepting:
+            self._queue.append(write)
 
     def _write(self) -> None:
         try:
@@ -88,16 +88,16 @@ class Recorder(Observer):
                 writer = FolderWriter(self.path, self._manifest, files)
                 while True:
                     is_last = self._ended.wait(FLUSH_SECONDS)
-                    for _ in range(len(self._notes)):
-                        self._notes.popleft()(writer)
+                    for _ in range(len(self._queue)):
+                        self._queue.popleft()(writer)
                     if self._overrun:
                         raise OSError(0, "the disk cannot keep up")
                     if is_last:
                         return writer.end(self._clock())
                     writer.flush(self._clock())
         except Exception as error:
-            self._taking_notes = False
-            self._notes.clear()
+            self._accepting = False
+            self._queue.clear()
             reason = error.strerror if isinstance(error, OSError) else describe(error)
             message = f"the recording ends at {self._clock():.1f} s, and the conversation goes on: {reason}"
             if self._notify:

@@ -1,4 +1,4 @@
-"""Folds a recording's inbox through the real core, and checks what that decides."""
+"""Feeds a recording's observations to the real core, and checks its decisions against the recorded events."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,10 @@ from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.events import Event
 from backchat.recording.manifest import DECIDING, EVENTS
-from backchat.recording.reader import Damaged, Recording
+from backchat.recording.reader import DamagedRecording, Recording
 from backchat.recording.tags import TAGS
 
-LONGEST_SHOWN = 300
+MAX_SHOWN_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,25 @@ class Difference:
     def __str__(self) -> str:
         lines = [f"The first decision that differs is at {self.t:.3f} s:"]
         for side, made in (("recorded", self.recorded), ("replayed", self.replayed)):
-            lines += [f"  {side}: {text}" for text in [*map(_shown, made)] or ["nothing, at that moment"]]
+            lines += [f"  {side}: {text}" for text in [*map(_format, made)] or ["nothing, at that moment"]]
         return "\n".join(lines)
 
 
-def fold(recording: Recording, settings: Settings) -> Iterator[tuple[float, Observation, list[Decision]]]:
+def replay_steps(
+    recording: Recording, settings: Settings
+) -> Iterator[tuple[float, Observation, list[Decision]]]:
     core = Core(settings, recording.manifest.has_turn_model)
-    for t, seen in recording.inbox():
+    for t, observation in recording.inbox():
         try:
-            yield t, seen, core.step(t, seen)
+            yield t, observation, core.step(t, observation)
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError):
-            raise Damaged(f"its {TAGS[type(seen)]} makes no sense after what came before") from None
+            raise DamagedRecording(
+                f"its {TAGS[type(observation)]} makes no sense after what came before"
+            ) from None
 
 
 class Replay:
-    """Iterate over it for the events. That stops early at a `difference`, or at damage, which is told."""
+    """Iterate over it for the events. It stops early at a `difference`, or at damage, which is reported."""
 
     def __init__(self, recording: Recording, notify: Notify, own: Settings | None = None) -> None:
         self.difference: Difference | None = None
@@ -52,46 +56,51 @@ class Replay:
         self._notify = notify
         self._is_checking = True
         self._end_of_log = f"{EVENTS} has no more lines"
-        self._as_recorded = recording.manifest.settings_with(DECIDING)
-        self._as_asked = recording.manifest.settings_with(DECIDING, own)
+        self._recorded_settings = recording.manifest.settings_with(DECIDING)
+        self._requested_settings = recording.manifest.settings_with(DECIDING, own)
 
     def __iter__(self) -> Iterator[Event]:
         try:
             yield from self._checked()
-        except Damaged as damage:
+        except DamagedRecording as damage:
             self._notify(f"the recording ends early, at {self.t:.1f} s: {damage}")
 
     def _checked(self) -> Iterator[Event]:
         recording = self._recording
         logged = self._logged()
-        changed = any(value_in(self._as_asked, key) != value_in(self._as_recorded, key) for key in DECIDING)
-        other = Core(self._as_asked, recording.manifest.has_turn_model) if changed else None
-        for t, seen, decisions in fold(recording, self._as_recorded):
+        changed = any(
+            value_in(self._requested_settings, key) != value_in(self._recorded_settings, key)
+            for key in DECIDING
+        )
+        other = Core(self._requested_settings, recording.manifest.has_turn_model) if changed else None
+        for t, observation, decisions in replay_steps(recording, self._recorded_settings):
             self.t = t
-            if other and (instead := other.step(self.t, seen)) != decisions:
-                self.difference = Difference(self.t, _only(decisions, instead), _only(instead, decisions))
+            if other and (instead := other.step(self.t, observation)) != decisions:
+                self.difference = Difference(
+                    self.t, _missing_from(decisions, instead), _missing_from(instead, decisions)
+                )
                 return
             for event in decisions:
                 if not isinstance(event, Event):
                     continue
                 expected = next(logged, None)
                 if expected is not None and expected.to_dict() != event.to_dict():
-                    yield from self._disagree(Difference(self.t, [expected], [event]), logged)
+                    yield from self._on_difference(Difference(self.t, [expected], [event]), logged)
                     return
                 if expected is None and self._is_checking:
                     self._is_checking = False
                     self._notify(f"events from {t:.1f} s on cannot be checked: {self._end_of_log}")
                 yield event
         if extra := next(logged, None):
-            yield from self._disagree(Difference(extra.t, [extra], []), logged)
+            yield from self._on_difference(Difference(extra.t, [extra], []), logged)
 
     def _logged(self) -> Iterator[Event]:
         try:
             yield from self._recording.events()
-        except Damaged as damage:
+        except DamagedRecording as damage:
             self._end_of_log = str(damage)
 
-    def _disagree(self, difference: Difference, rest: Iterator[Event]) -> Iterator[Event]:
+    def _on_difference(self, difference: Difference, rest: Iterator[Event]) -> Iterator[Event]:
         manifest = self._recording.manifest
         if manifest.core == REVISION:
             self.difference = difference
@@ -106,9 +115,11 @@ class Replay:
                 yield event
 
 
-def _only(decisions: list[Decision], others: list[Decision]) -> list[Decision]:
+def _missing_from(decisions: list[Decision], others: list[Decision]) -> list[Decision]:
     return [made for made in decisions if made not in others and not isinstance(made, Signal)]
 
 
-def _shown(decision: Decision) -> str:
-    return (json.dumps(decision.to_dict()) if isinstance(decision, Event) else repr(decision))[:LONGEST_SHOWN]
+def _format(decision: Decision) -> str:
+    return (json.dumps(decision.to_dict()) if isinstance(decision, Event) else repr(decision))[
+        :MAX_SHOWN_CHARS
+    ]

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from backchat import events
 from backchat.recording.exchanges import exchanges_in
 from backchat.recording.reader import Recording
-from backchat.recording.sound import RATE, sides
+from backchat.recording.sound import RATE, read_audio
 
 COLUMNS = 1500
 PEAK_SAMPLES = RATE // 100
@@ -23,16 +23,16 @@ _PAGE = Path(__file__).with_name("page")
 
 
 def report(
-    recording: Recording, happened: Sequence[events.Event], start: float, end: float, notes: Sequence[str]
+    recording: Recording, history: Sequence[events.Event], start: float, end: float, notes: Sequence[str]
 ) -> str:
     audio, peaks = io.BytesIO(), [np.zeros((0, 2), np.float32)]
     with soundfile.SoundFile(audio, "w", RATE, channels=1, format="OGG") as file:
-        for heard, played in sides(recording, start, end):
+        for heard, played in read_audio(recording, start, end):
             file.write((heard + played).clip(-1, 1))
             edges = np.arange(0, len(heard), PEAK_SAMPLES)
             peaks.append(np.maximum.reduceat(np.abs(np.column_stack([heard, played])), edges))
     levels = np.concatenate(peaks)
-    exchanges = exchanges_in(happened)
+    exchanges = exchanges_in(history)
     delays = [exchange.delay.total for exchange in exchanges if exchange.delay]
     script = (_PAGE / "report.js").read_text("utf-8")
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, trim_blocks=True)
@@ -42,20 +42,20 @@ def report(
         start=start,
         seconds=max(len(levels) * PEAK_SAMPLES / RATE, 0.01),
         columns=max(1, min(COLUMNS, len(levels))),
-        waveforms={"microphone": _outline(levels[:, 0]), "loudspeaker": _outline(levels[:, 1])},
+        waveforms={"microphone": _waveform(levels[:, 0]), "loudspeaker": _waveform(levels[:, 1])},
         audio=base64.b64encode(audio.getvalue()).decode(),
         exchanges=exchanges,
         stages=STAGES,
         median_delay=float(np.median(delays)) if delays else None,
         longest_delay=max([*delays, 0.001]),
-        notes=[*notes, *recording.faults, *(e.message for e in happened if isinstance(e, events.Notice))],
+        notes=[*notes, *recording.faults, *(e.message for e in history if isinstance(e, events.Notice))],
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _outline(levels: np.ndarray) -> str:
-    """The points of an SVG polygon, between -100 and 100. The square root lets quiet sound show."""
+def _waveform(levels: np.ndarray) -> str:
+    """Return a waveform as SVG polygon points from -100 to 100. The square root makes quiet sound visible."""
     if not len(levels):
         return ""
     edges = np.linspace(0, len(levels), min(COLUMNS, len(levels)), endpoint=False).astype(int)

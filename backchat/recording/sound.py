@@ -1,4 +1,4 @@
-"""A recording's two sides as sound."""
+"""Reads a recording's microphone and loudspeaker audio side by side."""
 
 from collections.abc import Iterator
 
@@ -12,8 +12,8 @@ RATE = LOUDSPEAKER_RATE
 BLOCKS_PER_SECOND = 5
 
 
-def sides(recording: Recording, start: float, end: float) -> Iterator[tuple[Samples, Samples]]:
-    """Blocks of all the microphones mixed, and of the loudspeaker, at the loudspeaker's rate."""
+def read_audio(recording: Recording, start: float, end: float) -> Iterator[tuple[Samples, Samples]]:
+    """Yield pairs of blocks at the loudspeaker's rate: all microphones mixed, and the loudspeaker."""
     with recording.tracks() as (loudspeaker, microphones):
         end = min(end, max(track.length / track.rate for track in (loudspeaker, *microphones.values())))
         resampler, heard = Resampler(RATE), silence(0)

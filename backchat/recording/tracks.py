@@ -1,4 +1,4 @@
-"""WAV files that are laid out on a timeline, and are whole after every `flush`."""
+"""Writes WAV files on a timeline. Each file is valid after every `flush`."""
 
 import errno
 import struct
@@ -10,21 +10,22 @@ from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio, Resampler, Samples, silence
 
 _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
-_MOST_SAMPLES = 2**31 - _HEADER.size
-# A stream that is later than this has had a gap. Where it is silent anyway, less is worth correcting.
+_MAX_SAMPLES = 2**31 - _HEADER.size
+# A source that is more than GAP_SECONDS late has had a gap. During silence, drift is corrected from
+# DRIFT_SECONDS on.
 GAP_SECONDS = 0.1
 DRIFT_SECONDS = 0.03
 
 
 class TrackFile:
-    """Libraries write a WAV file only from start to end, but sources are mixed into this one anywhere."""
+    """A WAV file that audio can be mixed into at any position. Libraries only write sequentially."""
 
     def __init__(self, path: Path, rate: int) -> None:
         self.rate = rate
         self.length = 0
         self._changed = True
         self._file = path.open("x+b")
-        # Pieces that follow each other are written as one, which halves the recorder's work.
+        # Contiguous pieces are written in one call, which halves the recorder's work.
         self._run: list[Samples] = []
         self._run_end = 0
 
@@ -36,7 +37,7 @@ class TrackFile:
         self._run_end = first + len(samples)
 
     def extend(self, length: int) -> None:
-        if length > _MOST_SAMPLES:
+        if length > _MAX_SAMPLES:
             raise OSError(errno.EFBIG, "a WAV file holds no more than 4 GB")
         self._changed |= length > self.length
         self.length = max(self.length, length)
@@ -65,14 +66,14 @@ class TrackFile:
         self._changed = True
         place = _HEADER.size + 2 * (self._run_end - len(samples))
         self._file.seek(place)
-        there = pcm.decode(self._file.read(2 * len(samples)), "pcm16")
-        samples[: len(there)] += there
+        existing = pcm.decode(self._file.read(2 * len(samples)), "pcm16")
+        samples[: len(existing)] += existing
         self._file.seek(place)
         self._file.write(pcm.encode(samples, "pcm16"))
 
 
-class Stream:
-    """One source's place in a track."""
+class TrackSource:
+    """Resamples one source of audio, and keeps its write position in a track."""
 
     def __init__(self, track: TrackFile) -> None:
         self.track = track
@@ -81,7 +82,7 @@ class Stream:
         self._until = 0.0
 
     def add(self, audio: Audio, ending_at: float | None = None) -> None:
-        """It follows on from the last piece, unless `ending_at` shows that time has passed between them."""
+        """Append `audio` to the previous piece, unless `ending_at` shows a gap between them."""
         if ending_at is not None:
             late = ending_at - audio.seconds - self._until
             if late > GAP_SECONDS or (abs(late) > DRIFT_SECONDS and not audio.samples.any()):
