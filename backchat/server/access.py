@@ -12,7 +12,7 @@ from websockets.typing import Subprotocol
 from backchat.config.settings import ServerSettings
 from backchat.errors import BackchatError, InputError
 
-# A browser cannot set a header on a websocket, so OpenAI's clients pass their key as a subprotocol.
+# OpenAI's clients pass their key as a subprotocol, since a browser cannot set a header on a websocket.
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
@@ -62,16 +62,17 @@ def has_token(request: Request, settings: ServerSettings) -> bool:
         name.removeprefix(_KEY_SUBPROTOCOL) for name in protocols if name.startswith(_KEY_SUBPROTOCOL)
     ]
     return any(
-        hmac.compare_digest(guess.encode(errors="surrogateescape"), token.encode()) for guess in offered
+        hmac.compare_digest(candidate.encode(errors="surrogateescape"), token.encode())
+        for candidate in offered
     )
 
 
 def origin_is_allowed(request: Request, settings: ServerSettings) -> bool:
-    """Programs send no origin. A page must be the server's own, or be listed."""
+    """Allow a request with no origin (not a browser), the server's own origin, or a listed one."""
     allowed = {origin.rstrip("/").lower() for origin in settings.origins}
     own = [host.lower() for host in request.headers.get_all("Host")]
     if is_loopback(settings.host) and not _token(settings):
-        # Any site can point a name of its own at this machine, and would then pass for its page.
+        # Trust only loopback host names. With DNS rebinding, any site could pass as the server's own page.
         own = [host for host in own if is_loopback(_hostname(host))]
     allowed |= {f"{scheme}://{host}" for host in own for scheme in ("http", "https")}
     return "*" in allowed or all(origin.lower() in allowed for origin in request.headers.get_all("Origin"))

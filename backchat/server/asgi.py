@@ -16,12 +16,12 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request
 
 from backchat.server import access
-from backchat.server.app import Document, Server
+from backchat.server.app import HttpResponse, Server
 
-# Ray's proxy reads a client however far behind we are, so a flood has to be cut off here.
+# A client is disconnected above this backlog, because Ray's proxy applies no backpressure.
 MAX_UNREAD_BYTES = 32 * 2**20
 _OVERHEAD_BYTES = 256
-_NO_WEBSOCKET = Document("Connect with a websocket.\n", HTTPStatus.UPGRADE_REQUIRED)
+_NO_WEBSOCKET = HttpResponse("Connect with a websocket.\n", HTTPStatus.UPGRADE_REQUIRED)
 
 
 class _Socket:
@@ -32,7 +32,7 @@ class _Socket:
         self._changed = asyncio.Event()
         self._closed = asyncio.Event()
 
-    async def take_in(self) -> None:
+    async def receive_loop(self) -> None:
         try:
             while (event := await self._websocket.receive())["type"] == "websocket.receive":
                 message = event["bytes"] if event.get("text") is None else event["text"]
@@ -72,7 +72,7 @@ class _Socket:
         await self._closed.wait()
 
     def abort(self) -> None:
-        """ASGI drops the connection when its handler returns."""
+        """Mark the socket as closed. ASGI drops the connection when its handler returns."""
         self._closed.set()
         self._changed.set()
 
@@ -83,21 +83,21 @@ class _Socket:
 
 def application(server: Server) -> Starlette:
     async def get(connection: HTTPConnection) -> Response:
-        return _response(server.route(_request(connection)) or _NO_WEBSOCKET)
+        return _to_starlette(server.route(_request(connection)) or _NO_WEBSOCKET)
 
     async def connect(websocket: WebSocket) -> None:
         request = _request(websocket)
-        if document := server.route(request):
-            await websocket.send_denial_response(_response(document))
+        if response := server.route(request):
+            await websocket.send_denial_response(_to_starlette(response))
             return
         await websocket.accept(access.choose_subprotocol(websocket.scope.get("subprotocols", ())))
         socket = _Socket(websocket)
-        taking_in = asyncio.create_task(socket.take_in())
+        receiver = asyncio.create_task(socket.receive_loop())
         try:
             await server.admit(socket, request)
         finally:
-            taking_in.cancel()
-            await asyncio.gather(taking_in, return_exceptions=True)
+            receiver.cancel()
+            await asyncio.gather(receiver, return_exceptions=True)
 
     return Starlette(routes=[Route("/{path:path}", get), WebSocketRoute("/{path:path}", connect)])
 
@@ -108,5 +108,5 @@ def _request(connection: HTTPConnection) -> Request:
     return Request(f"{path}?{scope['query_string'].decode('latin-1')}", Headers(connection.headers.items()))
 
 
-def _response(document: Document) -> Response:
-    return Response(document.text, document.status, document.headers)
+def _to_starlette(response: HttpResponse) -> Response:
+    return Response(response.text, response.status, response.headers)

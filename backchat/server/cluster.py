@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-# Ray reads these on import. The second, despite its name, keeps a cluster of our own on loopback anywhere.
+# Ray reads these on import. The second, despite its name, keeps a local cluster on loopback on every OS.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1" if os.environ.get("RAY_ADDRESS") else "0")
 
@@ -28,12 +28,12 @@ from backchat.server.transport import url_of
 from backchat.threads import in_thread
 
 NAME = "backchat"
-_OUR_ERROR = re.compile(r"backchat\.errors\.(\w+): (.*)")
+_BACKCHAT_ERROR = re.compile(r"backchat\.errors\.(\w+): (.*)")
 
 
 @asynccontextmanager
 async def running(settings: Settings, record: Path | None, notify: Notify) -> AsyncIterator[str]:
-    """Gives the URL. It drains at the end, unless the block was broken off."""
+    """Run the replicas, and yield the URL. They drain on exit, unless the block raised or was cancelled."""
     access.check_exposure(settings.server)
     tls = access.tls_context(settings.server)
     if settings.server.characters:
@@ -50,7 +50,7 @@ async def running(settings: Settings, record: Path | None, notify: Notify) -> As
         if joins:
             await in_thread(_join)
         else:
-            _start_here(settings)  # Ray's processes end with the thread that started them
+            _start_local(settings)  # Ray's processes end with the thread that started them
         await in_thread(partial(_deploy, settings, record))
         yield url_of(settings.server.host, settings.server.port, tls=tls is not None)
         if not joins:
@@ -62,11 +62,11 @@ async def running(settings: Settings, record: Path | None, notify: Notify) -> As
 
 
 def _free_port(settings: ServerSettings) -> int:
-    """Ray's proxy neither picks a port, nor fails when its own is taken."""
+    """Return a port that is free. Ray's proxy neither picks one, nor fails when its own is taken."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        with socket.create_server((settings.host, settings.port), family=family) as trial:
-            return int(trial.getsockname()[1])
+        with socket.create_server((settings.host, settings.port), family=family) as probe:
+            return int(probe.getsockname()[1])
     except OSError as error:
         raise access.cannot_listen(settings, error) from None
 
@@ -78,9 +78,10 @@ def _join() -> None:
         raise BackchatError(f"cannot join the Ray cluster at RAY_ADDRESS: {error}") from None
 
 
-def _start_here(settings: Settings) -> None:
+def _start_local(settings: Settings) -> None:
     on_termination = signal.getsignal(signal.SIGTERM)
-    # Even without a dashboard or usage statistics, that process asks three clouds' metadata addresses.
+    # Do not start Ray's API server. Even without a dashboard or usage statistics, it queries three clouds'
+    # metadata addresses.
     with patch("ray._private.node.Node.start_api_server"):
         ray.init("local", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=False)
     signal.signal(signal.SIGTERM, on_termination)
@@ -111,6 +112,6 @@ def _deploy(settings: Settings, record: Path | None) -> None:
         serve.run(replica.application(settings, record), name=NAME, logging_config=quiet)
     except RuntimeError as error:
         # A replica's failure comes as the text of its traceback.
-        ours = _OUR_ERROR.findall(str(error))
+        ours = _BACKCHAT_ERROR.findall(str(error))
         kind, cause = ours[-1] if ours else ("", f"no replica could start: {error}")
         raise (InputError if kind == "InputError" else BackchatError)(cause) from None

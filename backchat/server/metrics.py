@@ -1,4 +1,4 @@
-"""What `/metrics` shows."""
+"""The Prometheus metrics at `/metrics`."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from backchat import events
 
-_DELAYS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
+_DELAY_BUCKETS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 
 
 class Metrics:
@@ -14,11 +14,11 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"backchat_{name}", meaning, labels, registry=registry)
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return Gauge(f"backchat_{name}", description, labels, registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"backchat_{name}", meaning, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"backchat_{name}", description, labels, registry=registry)
 
         self.connections = gauge("connections", "Open sockets.", "protocol")
         self.suspended = gauge("suspended_sessions", "Sessions that wait for their game to resume them.")
@@ -33,7 +33,7 @@ class Metrics:
         self._first_audio = Histogram(
             "backchat_first_audio_seconds",
             "From a turn's end to its reply.",
-            buckets=_DELAYS,
+            buckets=_DELAY_BUCKETS,
             registry=registry,
         )
 

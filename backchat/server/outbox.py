@@ -1,4 +1,4 @@
-"""The messages on their way to one client."""
+"""The queue of outgoing messages for one client."""
 
 import asyncio
 from collections import deque
@@ -7,19 +7,19 @@ from backchat.server import wire
 from backchat.server.transport import Socket
 
 BACKLOG_BYTES = 256 * 1024
-KEPT_BYTES = 256 * 1024
+RESEND_BUFFER_BYTES = 256 * 1024
 
-_Awaited = asyncio.Future[list[wire.Json]]
+_FutureMessages = asyncio.Future[list[wire.Json]]
 
 
 class Outbox:
-    """Adding never waits. While it is `backed_up`, the client is not read and its audio is held back."""
+    """Adding never blocks. While the queue is `backed_up`, the client is not read and its audio is held."""
 
     def __init__(self) -> None:
-        self._unsent: deque[str | bytes | _Awaited] = deque()
+        self._unsent: deque[str | bytes | _FutureMessages] = deque()
         self._unsent_bytes = 0
-        self._kept: deque[str] = deque()
-        self._kept_bytes = 0
+        self._resend_buffer: deque[str] = deque()
+        self._resend_bytes = 0
         self._texts_sent = 0
         self._changed = asyncio.Event()
 
@@ -33,18 +33,18 @@ class Outbox:
         self._unsent_bytes += len(frame)
         self._changed.set()
 
-    def add_awaited(self, messages: _Awaited) -> None:
-        """They keep their place, so whatever is added later waits for them too."""
+    def add_awaited(self, messages: _FutureMessages) -> None:
+        """Reserve a place for messages that are not ready yet. Whatever is added later waits behind them."""
         self._unsent.append(messages)
         self._changed.set()
 
     def restart(self, texts_received: int | None) -> None:
-        """For a new socket: audio is stale by now, and texts that the old one lost are sent again."""
+        """Prepare for a new socket: drop stale audio, and requeue the texts that the old socket lost."""
         lost = 0 if texts_received is None else max(0, self._texts_sent - texts_received)
-        again = [self._kept.pop() for _ in range(min(lost, len(self._kept)))]
+        resend = [self._resend_buffer.pop() for _ in range(min(lost, len(self._resend_buffer)))]
         self._texts_sent -= lost
-        self._kept_bytes = sum(map(len, self._kept))
-        self._unsent = deque([*reversed(again), *(f for f in self._unsent if not isinstance(f, bytes))])
+        self._resend_bytes = sum(map(len, self._resend_buffer))
+        self._unsent = deque([*reversed(resend), *(f for f in self._unsent if not isinstance(f, bytes))])
         self._unsent_bytes = sum(len(frame) for frame in self._unsent if isinstance(frame, str))
 
     async def has_room(self) -> None:
@@ -56,7 +56,7 @@ class Outbox:
             await self._next_change()
 
     async def deliver(self, socket: Socket, patience: float) -> None:
-        """Raises `TimeoutError` if the client stops reading."""
+        """Send messages until cancelled. Raise `TimeoutError` if the client stops reading."""
         while True:
             while not self._unsent:
                 await self._next_change()
@@ -72,15 +72,15 @@ class Outbox:
             self._unsent.popleft()
             self._unsent_bytes -= len(frame)
             if isinstance(frame, str):
-                self._keep(frame)
+                self._keep_for_resend(frame)
             self._changed.set()
 
-    def _keep(self, text: str) -> None:
+    def _keep_for_resend(self, text: str) -> None:
         self._texts_sent += 1
-        self._kept.append(text)
-        self._kept_bytes += len(text)
-        while self._kept_bytes > KEPT_BYTES:
-            self._kept_bytes -= len(self._kept.popleft())
+        self._resend_buffer.append(text)
+        self._resend_bytes += len(text)
+        while self._resend_bytes > RESEND_BUFFER_BYTES:
+            self._resend_bytes -= len(self._resend_buffer.popleft())
 
     async def _next_change(self) -> None:
         self._changed.clear()

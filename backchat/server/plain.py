@@ -18,10 +18,10 @@ from backchat.server.hosting import hosting
 from backchat.server.transport import url_of
 
 # OpenAI lets one append hold 15 MiB, which base64 makes 20. Anything larger closes the socket.
-LARGEST_FRAME = 21 * 2**20
+MAX_FRAME_BYTES = 21 * 2**20
 
-# Its debug lines would show the token, and its errors are about strangers' broken requests.
-_SILENT = logging.Logger("backchat.websockets", logging.CRITICAL)
+# Silences `websockets`: its debug lines would show the token, and its errors are about malformed requests.
+_SILENT_LOGGER = logging.Logger("backchat.websockets", logging.CRITICAL)
 
 
 class _Connection(ServerConnection):
@@ -31,7 +31,7 @@ class _Connection(ServerConnection):
 
 @asynccontextmanager
 async def running(settings: Settings, record: Path | None, notify: Notify) -> AsyncIterator[str]:
-    """Gives the URL. It drains at the end, unless the block was broken off."""
+    """Run the server, and yield its URL. It drains on exit, unless the block raised or was cancelled."""
     server = Server(settings)
     async with listening(server) as url, hosting(server, settings, record, notify):
         yield url
@@ -45,11 +45,11 @@ async def listening(server: Server) -> AsyncIterator[str]:
     tls = access.tls_context(settings)
 
     def route(socket: ServerConnection, request: Request) -> Response | None:
-        if (document := server.route(request)) is None:
+        if (routed := server.route(request)) is None:
             return None
-        response = socket.respond(document.status, document.text)
+        response = socket.respond(routed.status, routed.text)
         del response.headers["Content-Type"]
-        response.headers.update(document.headers)
+        response.headers.update(routed.headers)
         return response
 
     async def admit(socket: ServerConnection) -> None:
@@ -59,7 +59,7 @@ async def listening(server: Server) -> AsyncIterator[str]:
     try:
         listener = await serve(
             admit,
-            # With both of its addresses, "localhost" would get two different free ports.
+            # Bind one address, since "localhost" would get different free ports for IPv4 and IPv6.
             "127.0.0.1" if settings.host == "localhost" and not settings.port else settings.host,
             settings.port,
             ssl=tls,
@@ -67,12 +67,12 @@ async def listening(server: Server) -> AsyncIterator[str]:
             process_request=route,
             select_subprotocol=lambda _, offered: access.choose_subprotocol(offered),
             compression=None,
-            max_size=LARGEST_FRAME,
+            max_size=MAX_FRAME_BYTES,
             ping_interval=settings.patience / 2,
             ping_timeout=settings.patience,
             close_timeout=FAREWELL_SECONDS,
             server_header=None,
-            logger=_SILENT,
+            logger=_SILENT_LOGGER,
         )
     except OSError as error:
         raise access.cannot_listen(settings, error) from None

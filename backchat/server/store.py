@@ -16,7 +16,7 @@ from backchat.threads import in_thread
 T = TypeVar("T")
 
 VERSION = 1
-# Without these, a database that has vanished would be waited for by the hour.
+# Without these timeouts, an unreachable database could block a call for hours.
 _POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "5", "tcp_user_timeout": "10000"}
 
 _tables = sql.MetaData()
@@ -40,7 +40,7 @@ class Row:
 
 
 class Store:
-    """A write names the revision that it follows, so no writer can pass over another's unawares."""
+    """Uses optimistic locking: a write names the revision that it replaces, so no update is lost."""
 
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
@@ -65,8 +65,8 @@ class Store:
         except IntegrityError:
             return False
 
-    async def prefill(self) -> None:
-        # Replicas that start together race to make the tables, and the loser then finds them made.
+    async def create_schema(self) -> None:
+        # Try twice: replicas that start together race to create the tables, and the loser then finds them.
         with suppress(BackchatError, IntegrityError):
             await self._transact(_make_tables)
         if (version := await self._transact(_make_tables)) > VERSION:
@@ -93,7 +93,7 @@ async def open_store(address: str) -> AsyncIterator[Store]:
     """`address` is a SQLite file, or a URL."""
     try:
         url = _url(address)
-        # A file opens in no time, so none of its connections need stay open between turns.
+        # SQLite needs no pool, since a file opens quickly.
         pool = sql.NullPool if url.get_backend_name() == "sqlite" else sql.QueuePool
         engine = sql.create_engine(url, poolclass=pool, pool_pre_ping=True)
     except ModuleNotFoundError:
@@ -102,7 +102,7 @@ async def open_store(address: str) -> AsyncIterator[Store]:
         ) from None
     try:
         store = Store(engine)
-        await store.prefill()
+        await store.create_schema()
         yield store
     finally:
         await in_thread(engine.dispose)
@@ -121,7 +121,7 @@ def _url(address: str) -> sql.URL:
 
 
 def _make_tables(connection: sql.Connection) -> int:
-    """Returns the version that the store has."""
+    """Create the tables if they are missing, and return the store's schema version."""
     newest = sql.select(sql.func.max(_schema.c.version))
     if sql.inspect(connection).has_table(_schema.name) and (version := connection.scalar(newest)):
         return int(version)

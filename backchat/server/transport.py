@@ -1,4 +1,4 @@
-"""What the protocols need of a websocket, whichever server accepted it."""
+"""The websocket interface that the protocols use, whichever server accepted the connection."""
 
 from typing import Protocol
 
@@ -15,7 +15,7 @@ class Socket(Protocol):
     async def wait_closed(self) -> None: ...
 
     def abort(self) -> None:
-        """Let go of it, without waiting for the client."""
+        """Drop the connection, without waiting for the client."""
 
 
 def url_of(host: str, port: int, *, tls: bool) -> str:

@@ -1,4 +1,4 @@
-"""JSON as it crosses a socket."""
+"""Parses and serialises the JSON messages on a socket."""
 
 import json
 import math
@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from backchat.errors import ProtocolError
 
 LARGEST_SENT = 32 * 1024
-"""Godot's buffer for a socket is 64 KiB unless a game raises it."""
-_TOO_MUCH = {"string_too_long", "too_long"}
+"""The limit on one outgoing message. Godot's socket buffer is 64 KiB unless a game raises it."""
+_LIMIT_ERRORS = {"string_too_long", "too_long"}
 
 Json = dict[str, Any]
 
@@ -35,11 +35,11 @@ def size(value: object) -> int:
 
 
 def fitted(message: Json) -> str:
-    """The message, with its longest texts cut short if it would be too large."""
+    """Serialise the message, truncating its longest strings and lists if it would be too large."""
     longest = LARGEST_SENT
     while size(message) > LARGEST_SENT and longest > 16:
         longest = longest * 3 // 4
-        message = _clipped(message, longest)
+        message = _truncated(message, longest)
     return write(message)
 
 
@@ -47,11 +47,11 @@ def refusal(error: ValidationError, about: str, code: str = "bad_message") -> Pr
     problem = error.errors(include_input=False, include_url=False)[0]
     place = ".".join(str(part)[:60] for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ")
-    return ProtocolError("limit" if problem["type"] in _TOO_MUCH else code, f"{about}: {place}: {reason}")
+    return ProtocolError("limit" if problem["type"] in _LIMIT_ERRORS else code, f"{about}: {place}: {reason}")
 
 
 def _with_integers(value: Any) -> Any:
-    """Godot has only floats, and writes 1 as 1.0."""
+    """Turn whole floats into ints, since Godot has only floats and writes 1 as 1.0."""
     if isinstance(value, dict):
         return {key: _with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -61,9 +61,9 @@ def _with_integers(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _clipped(value: Any, longest: int) -> Any:
+def _truncated(value: Any, longest: int) -> Any:
     if isinstance(value, dict):
-        return {key: _clipped(item, longest) for key, item in value.items()}
+        return {key: _truncated(item, longest) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_clipped(item, longest) for item in value[: longest // 16]]
+        return [_truncated(item, longest) for item in value[: longest // 16]]
     return f"{value[:longest]}…" if isinstance(value, str) and len(value) > longest else value

@@ -1,9 +1,9 @@
-// The characters on offer, and which of them the visitor is facing.
+// The list of characters, and which of them is selected.
 
 import { element } from "./transcript.js";
 
 const HUES = [45, 235, 150, 320, 95, 280, 10, 195];
-// For a server whose character file is empty: it speaks by `agent.instructions`.
+// The default character, for a server whose character file is empty. It uses `agent.instructions`.
 const PLAIN_AGENT = { character: "Agent", name: "Agent" };
 
 export class Cast {

@@ -1,4 +1,4 @@
-// The socket to /v1/npc. It reconnects by itself, and takes its characters back if the server still has them.
+// The socket to /v1/npc. It reconnects by itself, and resumes its session if the server still has it.
 
 const HEADER_BYTES = 4;
 const RETRY_MS = [250, 1000, 2000];
@@ -89,12 +89,12 @@ export class Connection {
     this.#listener.onAudio(new DataView(frame).getUint32(0, true), new Int16Array(frame, HEADER_BYTES));
   }
 
-  /** A browser hides why a socket was refused, but /metrics is behind the same token. */
+  /** Finds out why the socket was refused. A browser hides that, but /metrics needs the same token. */
   async #whyRefused() {
     try {
       if ((await fetch(this.#address("metrics"))).status === 401) return "locked";
       const health = await fetch("healthz");
-      // One refusal by a healthy server may only mean that it had not quite finished loading.
+      // One refusal by a healthy server may only mean that it was still loading.
       if (health.ok) return ++this.#refusals > 1 ? "refused" : "connecting";
       return (await health.text()).trim() === "loading" ? "loading" : "lost";
     } catch {

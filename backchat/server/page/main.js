@@ -1,4 +1,4 @@
-// Joins the controls, the socket and the display.
+// Connects the controls, the socket and the display.
 
 import { Cast } from "./cast.js";
 import { Connection } from "./connection.js";

@@ -1,8 +1,8 @@
-// The visitor's microphone, either left open or held like a walkie-talkie.
+// The user's microphone, either always on or push-to-talk.
 
 const STREAM = 1;
 const HIGHEST_RATE = 48000;
-// Opening a device takes long enough to lose a syllable, so it is kept between presses.
+// The device stays open between presses, since opening it takes long enough to lose a syllable.
 const LINGER_MS = 30000;
 const FAULTS = {
   NotAllowedError: "The microphone is blocked. Allow it in this site's settings, or type instead.",
@@ -49,7 +49,7 @@ export class Microphone {
       this.#onFault(FAULTS[error.name] ?? error.message);
     }
     this.#opening = false;
-    if (this.mode === "off") this.#close(); // let go while the browser was asking
+    if (this.mode === "off") this.#close(); // released during the browser's permission prompt
   }
 
   stop() {
@@ -96,7 +96,7 @@ async function openDevice(onBlock, onEnded) {
     audio: { echoCancellation: true, channelCount: 1 },
   });
   const [track] = media.getAudioTracks();
-  // At the device's own rate, since Firefox will not resample a microphone.
+  // Capture runs at the device's own rate, since Firefox will not resample a microphone.
   const context = new AudioContext();
   const close = () => {
     track.stop();

@@ -1,7 +1,7 @@
-// A mouth that glides between the 15 Oculus visemes.
+// An animated mouth that interpolates between the 15 Oculus visemes.
 
-// Half its width, how far each lip opens, how far the corners lift, how much shows of each row of teeth,
-// and how high the tongue is.
+// Each shape is: half the width, how far each lip opens, how far the corners lift, how much shows
+// of each row of teeth, and how high the tongue is.
 const FEATURES = ["width", "upper", "lower", "smile", "upperTeeth", "lowerTeeth", "tongue"];
 const SHAPES = {
   sil: [25, -6, 6, 4, 0, 0, 0],

@@ -1,7 +1,7 @@
-// One reply's sound, on the audio clock. Positions are in samples, so that pieces join without a click.
+// Plays one reply on the audio clock. Positions are in samples, so that pieces join without a click.
 
 const FIRST_CUSHION_SECONDS = 0.05;
-// After running dry, wait longer: Moshi's audio comes with no lead at all.
+// Buffer more after an underrun, since Moshi's audio arrives no faster than it plays.
 const JITTER_SECONDS = 0.15;
 
 export class Playback {

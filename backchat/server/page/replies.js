@@ -1,4 +1,4 @@
-// The replies under way: their sound, their words and their lips, kept in step with each other and the server.
+// The active replies. Keeps their audio, words and visemes in sync with each other and with the server.
 
 import { Playback } from "./playback.js";
 
@@ -13,7 +13,7 @@ export class Replies {
   constructor(send) {
     this.#send = send;
     setInterval(() => this.#keepUp(), REPORT_MS);
-    // A browser allows sound only once the visitor has done something.
+    // A browser allows sound only after a user gesture.
     for (const gesture of ["pointerup", "keydown", "click"]) {
       addEventListener(gesture, () => this.#context.resume(), { capture: true });
     }
@@ -54,18 +54,18 @@ export class Replies {
     }
   }
 
-  /** Fall silent now, without waiting for the server to agree. */
+  /** Stops playback now, without waiting for the server. */
   cutAll() {
     for (const reply of this.#replies.values()) this.#cut(reply);
   }
 
-  /** For a new session, whose reply ids start again. */
+  /** Resets for a new session, whose reply ids start again. */
   forget() {
     this.cutAll();
     this.#replies.clear();
   }
 
-  /** Lights the word that is leaving the loudspeaker, and returns the viseme that goes with it. */
+  /** Highlights the word that is playing, and returns the current viseme. */
   animate() {
     const [reply] = this.#audible();
     if (!reply?.playback.sounding) return "sil";

@@ -1,4 +1,4 @@
-// What has been said and done. Text only ever goes in as text, since players and models both write it.
+// The transcript. Content is inserted as text, never as HTML, since players and models write it.
 
 const STAGES = { recogniser: "hearing", llm: "thinking", voice: "voice", waiting: "waiting" };
 const UNSPACED_END = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\u3000-\u303f\uff00-\uffef]$/u;
@@ -16,7 +16,7 @@ export class Transcript {
 
   constructor(log) {
     this.#log = log;
-    // Follow the end, unless the reader has scrolled back.
+    // Scroll to the end, unless the reader has scrolled back.
     let following = true;
     let lastTop = 0;
     log.addEventListener("scroll", () => {
@@ -92,7 +92,7 @@ class SpokenLine {
     this.#entry.dataset.state = "interrupted";
   }
 
-  /** Adds the words that were never voiced: the end of a cut reply, or all of a text-only one. */
+  /** Adds the words that were never played: the end of an interrupted reply, or all of a text-only one. */
   #addRest(text) {
     let shown = 0;
     for (const { word } of this.#words) {
