@@ -1,10 +1,10 @@
-"""Failures that backchat foresees. Each message names the cause and, where there is one, the remedy."""
+"""Expected failures. Each message names the cause and, where there is one, the remedy."""
 
 import difflib
 from collections.abc import Callable, Iterable
 
 Notify = Callable[[str], None]
-"""Tells the user of something that went wrong without stopping the program."""
+"""Reports a problem to the user without stopping the program."""
 
 
 class BackchatError(Exception):
@@ -20,7 +20,7 @@ class PromptTooLong(InputError):
 
 
 class ProtocolError(InputError):
-    """A client's request is turned down. Its program goes by `code`, and its programmer by the message."""
+    """A client's request is rejected. `code` is for programs, and the message is for people."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -33,14 +33,14 @@ class ModelsClosed(BackchatError):
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `wrong`, or nothing if none is near."""
-    likeness = {choice: difflib.SequenceMatcher(None, wrong, choice).ratio() for choice in choices}
-    nearest = max(likeness, key=lambda choice: likeness[choice], default="")  # the earlier of equals
-    return f" Did you mean {nearest}?" if likeness.get(nearest, 0) >= 0.5 else ""
+    """Return a sentence that suggests the choice most similar to `wrong`, or "" if none is similar."""
+    similarity = {choice: difflib.SequenceMatcher(None, wrong, choice).ratio() for choice in choices}
+    nearest = max(similarity, key=lambda choice: similarity[choice], default="")  # the first wins a tie
+    return f" Did you mean {nearest}?" if similarity.get(nearest, 0) >= 0.5 else ""
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """The exception that a task group, or several nested ones, wrapped."""
+    """Unwrap exception groups, however nested, and return the first exception inside."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

@@ -1,4 +1,4 @@
-"""Everything that a conversation tells the outside. Times are seconds on the input's timeline."""
+"""The events that a conversation emits. Times are seconds on the input's timeline."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
@@ -21,7 +21,7 @@ __all__ = [
 
 
 RequestId = str | int | None
-"""What a client called one of its messages."""
+"""The id that a client gave one of its messages."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Stamped:
 
     def to_dict(self) -> dict[str, Any]:
         """The event as JSON values, with times rounded to the millisecond."""
-        return {"type": self.type} | asdict(self, dict_factory=_shown)
+        return {"type": self.type} | asdict(self, dict_factory=_json_fields)
 
 
-def _shown(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {
         name: round(value, 3) if isinstance(value, float) else value
         for name, value in fields
@@ -57,7 +57,8 @@ class UserSpeaking(Stamped):
 class UserTurn(Stamped):
     """A finished turn, spoken or typed. A reply follows.
 
-    If it `continues` the turn before, its text includes that one's, whose reply has been taken back.
+    If it `continues` the previous turn, its text includes that turn's, and the reply to that turn has been
+    withdrawn.
     """
 
     type: ClassVar[str] = "user.turn"
@@ -70,7 +71,7 @@ class UserTurn(Stamped):
 
 @dataclass(frozen=True)
 class Delay:
-    """Seconds from the end of a turn to the first audio of its reply, and where they went."""
+    """Seconds from the end of a turn to the first audio of its reply, in total and by stage."""
 
     total: float
     recogniser: float
@@ -104,14 +105,14 @@ class ReplyText(_ReplyEvent):
 
 @dataclass(frozen=True)
 class ReplyPaused(_ReplyEvent):
-    """The agent fell silent because someone may be speaking."""
+    """Playback paused for a possible barge-in: someone may be speaking."""
 
     type: ClassVar[str] = "reply.paused"
 
 
 @dataclass(frozen=True)
 class ReplyResumed(_ReplyEvent):
-    """It was only noise or a murmur, and the reply goes on from `at` seconds."""
+    """The sound was only noise or a backchannel, and the reply resumes from `at` seconds."""
 
     type: ClassVar[str] = "reply.resumed"
     at: float
@@ -119,7 +120,7 @@ class ReplyResumed(_ReplyEvent):
 
 @dataclass(frozen=True)
 class ReplyAction(_ReplyEvent):
-    """Playback has reached something that the character does. `arguments` fit the action's schema."""
+    """Playback has reached a call of an action. `arguments` fit the action's schema."""
 
     type: ClassVar[str] = "reply.action"
     call: str
@@ -155,7 +156,7 @@ class SceneDone(Stamped):
 
 @dataclass(frozen=True)
 class DuplexReset(Stamped):
-    """Moshi starts afresh after `steps` frames. `reason` is `silence`, `limit` or `requested`."""
+    """Moshi was reset after `steps` frames. `reason` is `silence`, `limit` or `requested`."""
 
     type: ClassVar[str] = "duplex.reset"
     character: str
@@ -165,7 +166,7 @@ class DuplexReset(Stamped):
 
 @dataclass(frozen=True)
 class Notice(Stamped):
-    """Something is amiss, and the conversation goes on."""
+    """A warning. The conversation continues."""
 
     type: ClassVar[str] = "notice"
     message: str

@@ -1,4 +1,4 @@
-"""A recorded conversation as a regression test."""
+"""Uses a recorded conversation as a regression test."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ def assert_rerun(
     same_replies: bool = False,
     trust: bool = False,
 ) -> None:
-    """`backchat replay --rerun` for pytest. It raises `AssertionError` with the turns, old against new."""
+    """`backchat replay --rerun` for pytest. On failure, `AssertionError` shows the old and new turns."""
     __tracebackhide__ = True
     notify = logging.getLogger("backchat").warning
     work = compare_with_rerun(Recording(Path(recording)), settings or load_settings(), notify, trust=trust)

@@ -1,4 +1,4 @@
-"""Blocking calls that the program must be able to walk away from."""
+"""Runs blocking calls on daemon threads, so that they can be abandoned."""
 
 import asyncio
 import threading
@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 async def in_thread(call: Callable[[], T], discard: Callable[[T], object] | None = None) -> T:
-    """Like `asyncio.to_thread`, but a call that hangs keeps neither the caller nor the program from ending.
+    """Like `asyncio.to_thread`, but a call that hangs blocks neither cancellation nor the program's exit.
 
-    If the caller is cancelled, the result goes to `discard` whenever it comes.
+    If the caller is cancelled, the result is passed to `discard` when it arrives.
     """
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()

@@ -1,4 +1,4 @@
-"""Reads a batch of prompts, and keeps its results in a folder that survives being cut off at any moment."""
+"""Reads a batch of prompts, and stores the results so that an interrupted run can resume."""
 
 import codecs
 import hashlib
@@ -19,7 +19,7 @@ from backchat.audio_io.files import AudioWriter
 from backchat.errors import InputError
 
 RESULTS = "results.jsonl"
-LONGEST_ID = 120
+MAX_ID_BYTES = 120
 Result = dict[str, Any]
 
 
@@ -29,10 +29,10 @@ class Line(Request):
 
     @field_validator("id")
     @classmethod
-    def _names_a_file(cls, name: str) -> str:
-        # By every system's rules, so that the folder can be shipped to any.
-        if name.startswith(".") or not is_valid_filename(name, platform="universal", max_len=LONGEST_ID):
-            raise ValueError(f"{name[:40]!r} should be a plain file name of at most {LONGEST_ID} bytes")
+    def _check_file_name(cls, name: str) -> str:
+        # Apply the rules of all operating systems, so that the folder can be shipped to any.
+        if name.startswith(".") or not is_valid_filename(name, platform="universal", max_len=MAX_ID_BYTES):
+            raise ValueError(f"{name[:40]!r} should be a plain file name of at most {MAX_ID_BYTES} bytes")
         return unicodedata.normalize("NFC", name)
 
 
@@ -41,7 +41,7 @@ def digest(value: object) -> str:
 
 
 def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, Line], dict[int, str]]:
-    """The good lines, and what is wrong with each of the others, by line number."""
+    """Return the valid items, and an error message for each invalid one, both by line number."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -56,10 +56,10 @@ def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, Line]
         try:
             if (fields := _fields(raw)) is None:
                 continue
-            # Named by content, so that adding a line above does not make the rest new work.
+            # The default id is a hash of the content, so that inserting a line does not invalidate the rest.
             repeats[name := digest(fields)] += 1
-            unnamed = name if repeats[name] == 1 else f"{name}-{repeats[name]}"
-            line = Line.checked({**defaults, "id": unnamed, **fields})
+            default_id = name if repeats[name] == 1 else f"{name}-{repeats[name]}"
+            line = Line.checked({**defaults, "id": default_id, **fields})
             if (owner := owners.setdefault(line.id.casefold(), number)) != number:
                 raise InputError(f"line {owner} already has the id {line.id!r}")
             lines[number] = line
@@ -98,7 +98,7 @@ class Results:
                 result = json.loads(raw)
             if isinstance(result, dict) and all(isinstance(result.get(key), str) for key in ("id", "text")):
                 self.by_id[result["id"]] = result
-            elif raw.strip() and (result is not None or number < len(saved)):  # only the last can be torn
+            elif raw.strip() and (result is not None or number < len(saved)):  # only the last may be partial
                 raise InputError(
                     f"line {number} of {self._path} is no result: mend it, or name another folder"
                 )
@@ -113,17 +113,17 @@ class Results:
         return self._folder / f"{name}.wav"
 
     def save_audio(self, name: str, audio: Audio) -> None:
-        unfinished = self._folder / f".{name}.wav"
-        with AudioWriter(unfinished).open(audio.rate) as write:
+        temporary = self._folder / f".{name}.wav"
+        with AudioWriter(temporary).open(audio.rate) as write:
             write(audio.samples)
-        unfinished.replace(self.audio_path(name))
+        temporary.replace(self.audio_path(name))
 
     def tidy(self, order: Sequence[str]) -> None:
-        """One line for each id: those in `order` first, then any that the batch no longer has."""
+        """Rewrite the file with one line per id: those in `order` first, then any no longer in the batch."""
         names = [name for name in dict.fromkeys([*order, *self.by_id]) if name in self.by_id]
-        unfinished = self._folder / f".{RESULTS}"
-        unfinished.write_bytes(b"".join(_encoded(self.by_id[name]) for name in names))
-        unfinished.replace(self._path)
+        temporary = self._folder / f".{RESULTS}"
+        temporary.write_bytes(b"".join(_encoded(self.by_id[name]) for name in names))
+        temporary.replace(self._path)
 
 
 def _encoded(result: Result) -> bytes:

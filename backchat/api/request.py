@@ -1,4 +1,4 @@
-"""One thing to generate, checked alike whether it comes from Python, the command line or a batch file."""
+"""A text generation request, validated the same way from Python, the command line and batch files."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -13,7 +13,7 @@ SAMPLING = {"seed", "temperature", "top_p", "top_k", "repetition_penalty", "max_
 
 
 class Options(TypedDict, total=False):
-    """One that is left out, or None, comes from the `llm` settings."""
+    """Keyword options for generation. One that is omitted, or None, comes from the `llm` settings."""
 
     system: str | None
     raw: bool
@@ -26,16 +26,16 @@ class Options(TypedDict, total=False):
     max_tokens: int | None
 
 
-class _Checked(BaseModel):
+class _Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class _Turn(_Checked):
+class _Turn(_Validated):
     role: Literal["system", "user", "assistant"]
     content: str
 
 
-class Request(_Checked):
+class Request(_Validated):
     prompt: str | None = None
     messages: tuple[_Turn, ...] = ()
     system: str | None = None
@@ -74,7 +74,11 @@ class Request(_Checked):
             raise InputError(f"wrong {key}: {reason}" if key else reason) from None
 
     def worded(self, settings: Settings) -> TextOrChat:
-        """The default `agent.instructions` are a voice assistant's, so they count only if they were set."""
+        """Build the LLM's prompt.
+
+        `agent.instructions` is used only if it was set explicitly, since its default is for a voice
+        assistant.
+        """
         if self.raw:
             return self.prompt or ""
         turns = [Message(t.role, t.content) for t in self.messages] or [Message("user", self.prompt or "")]

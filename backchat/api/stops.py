@@ -1,4 +1,4 @@
-"""Ends streamed text at the first stop string, however the text is cut into pieces."""
+"""Ends streamed text at the first stop string, however the text is chunked."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,16 @@ class Stops:
         self._held = ""
 
     def feed(self, piece: str) -> str:
-        """What may be shown now. An ending that could become a stop string is held back."""
+        """Return the text that is safe to emit. A suffix that could become a stop string is held back."""
         text = self._held + piece
         found = [(at + len(string), at) for string in self._strings if (at := text.find(string)) >= 0]
         if found:
             self.met, self._held = True, ""
             return text[: min(found)[1]]
-        unsure = (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._strings))
-        cut = next(unsure, len(text))
+        partial_matches = (
+            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._strings)
+        )
+        cut = next(partial_matches, len(text))
         self._held = text[cut:]
         return text[:cut]
 

@@ -1,1 +1,1 @@
-"""The audio type, and the sound cards and files that it comes from and goes to."""
+"""The `Audio` type, and audio input and output through sound cards and files."""

@@ -1,4 +1,4 @@
-"""Keeps the agent from hearing itself through open loudspeakers."""
+"""Acoustic echo cancellation, so that the agent does not hear itself through open loudspeakers."""
 
 from collections import deque
 
@@ -9,23 +9,24 @@ from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Sa
 
 FRAME = LISTENING_RATE // 100
 MAX_WAITING_FRAMES = 10
-LONGEST_ECHO_FRAMES = 200
-LEVEL_FRAMES, FEWEST_LEVELS = 100, 50
-SOUNDING = 0.01
-FAINTEST_ECHO = 0.0001
-# Until it has heard this much played sound, the canceller lets whole syllables of the echo through.
-LEARNING_FRAMES = 200
-# Meanwhile, until a sound's echo has faded, a person must be this many times louder, and is then let through.
-OVER_THE_ECHO, FADING_FRAMES, LET_THROUGH_FRAMES = 2.0, 40, 100
+MAX_ECHO_FRAMES = 200
+LEVEL_FRAMES, MIN_LEVEL_FRAMES = 100, 50
+ACTIVE_RMS = 0.01
+MIN_ECHO_RMS = 0.0001
+# The canceller needs this many frames of played sound to converge. Until then it leaks whole syllables.
+CONVERGENCE_FRAMES = 200
+# Until it converges, the microphone is muted during playback and for ECHO_TAIL_FRAMES after it. Input that is
+# BARGE_IN_RATIO times louder than the echo unmutes it for UNMUTE_FRAMES.
+BARGE_IN_RATIO, ECHO_TAIL_FRAMES, UNMUTE_FRAMES = 2.0, 40, 100
 DRIFT_WINDOW_FRAMES = 200
 DRIFT_MARGIN_FRAMES = 2
 
 
 class EchoFilter:
-    """Pairs what was played with what the microphone heard, for WebRTC's canceller.
+    """Pairs played (far-end) frames with microphone (near-end) frames, for WebRTC's echo canceller.
 
-    The canceller finds the echo's delay by itself, provided that the pairing stays steady
-    and the played sound never comes later than its echo.
+    The canceller finds the echo's delay by itself, provided that the pairing stays steady and a played frame
+    never arrives later than its echo.
     """
 
     def __init__(self) -> None:
@@ -33,11 +34,11 @@ class EchoFilter:
         self._played = _Frames()
         self._heard = _Frames()
         self._backlogs: list[int] = []
-        self._silent_frames = LONGEST_ECHO_FRAMES
+        self._silent_frames = MAX_ECHO_FRAMES
         self._levels_in_silence: deque[float] = deque(maxlen=LEVEL_FRAMES)
-        self._levels_in_sound: deque[float] = deque(maxlen=LEVEL_FRAMES)
-        self._sounding_frames = 0
-        self._frames_to_let_through = 0
+        self._levels_in_playback: deque[float] = deque(maxlen=LEVEL_FRAMES)
+        self._active_frames = 0
+        self._unmuted_frames_left = 0
 
     def played(self, audio: Audio) -> None:
         self._played.extend(audio)
@@ -48,41 +49,41 @@ class EchoFilter:
         cleaned = [silence(0)]
         while near and (far or len(near) > MAX_WAITING_FRAMES):
             cleaned.append(self._cancel(near.pop(0), far.pop(0) if far else silence(FRAME)))
-            self._follow_drift()
+            self._correct_drift()
         return Audio(np.concatenate(cleaned), LISTENING_RATE)
 
     def _cancel(self, near: Samples, far: Samples) -> Samples:
         self._silent_frames = 0 if far.any() else self._silent_frames + 1
-        if self._silent_frames > LONGEST_ECHO_FRAMES:
-            # The last echo has died away, so the canceller rests.
+        if self._silent_frames > MAX_ECHO_FRAMES:
+            # The last echo has faded, so bypass the canceller.
             self._levels_in_silence.append(rms(near))
             return near
-        if rms(far) > SOUNDING:
-            self._levels_in_sound.append(rms(near))
-            self._sounding_frames += 1
+        if rms(far) > ACTIVE_RMS:
+            self._levels_in_playback.append(rms(near))
+            self._active_frames += 1
         cleaned = self._canceller.process(near, far)
         if not self._may_have_echo():
             return near
         return silence(FRAME) if self._may_be_a_leak(cleaned) else cleaned
 
     def _may_have_echo(self) -> bool:
-        """False with headphones, where the canceller would only swallow the first word of an interruption."""
-        if self._sounding_frames < FEWEST_LEVELS:
+        """False with headphones, where the canceller would only suppress the first word of a barge-in."""
+        if self._active_frames < MIN_LEVEL_FRAMES:
             return True
-        room = _quantile(self._levels_in_silence, 0.2)
-        return _quantile(self._levels_in_sound, 0.75) > max(FAINTEST_ECHO, 1.25 * room)
+        noise_floor = _quantile(self._levels_in_silence, 0.2)
+        return _quantile(self._levels_in_playback, 0.75) > max(MIN_ECHO_RMS, 1.25 * noise_floor)
 
     def _may_be_a_leak(self, cleaned: Samples) -> bool:
-        is_learning = FEWEST_LEVELS <= self._sounding_frames < LEARNING_FRAMES
-        if not is_learning or self._silent_frames > FADING_FRAMES:
+        is_converging = MIN_LEVEL_FRAMES <= self._active_frames < CONVERGENCE_FRAMES
+        if not is_converging or self._silent_frames > ECHO_TAIL_FRAMES:
             return False
-        if rms(cleaned) > OVER_THE_ECHO * _quantile(self._levels_in_sound, 0.9):
-            self._frames_to_let_through = LET_THROUGH_FRAMES
-        self._frames_to_let_through -= 1
-        return self._frames_to_let_through < 0
+        if rms(cleaned) > BARGE_IN_RATIO * _quantile(self._levels_in_playback, 0.9):
+            self._unmuted_frames_left = UNMUTE_FRAMES
+        self._unmuted_frames_left -= 1
+        return self._unmuted_frames_left < 0
 
-    def _follow_drift(self) -> None:
-        """Drop played frames that never run out: the two devices' clocks have parted."""
+    def _correct_drift(self) -> None:
+        """Drop a persistent backlog of played frames, which means that the devices' clocks have drifted."""
         self._backlogs.append(len(self._played.frames))
         if len(self._backlogs) == DRIFT_WINDOW_FRAMES:
             del self._played.frames[: max(0, min(self._backlogs) - DRIFT_MARGIN_FRAMES)]

@@ -1,4 +1,4 @@
-"""Audio files that stand in for the microphone and the loudspeaker, at real-time pace."""
+"""Audio files as a microphone and a loudspeaker, paced in real time."""
 
 import math
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -17,7 +17,7 @@ FILE_RATE = 24_000
 
 class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
-        """soundfile seeks after every read if it may, and each seek garbles a frame of an MP3."""
+        """Disable seeking. Otherwise soundfile seeks after every read, which garbles a frame of an MP3."""
         return False
 
 
@@ -77,7 +77,7 @@ class AudioWriter:
 
 
 class VirtualLoudspeaker:
-    """Takes audio as a sound card would, and hands it, silences included, to `hear`."""
+    """Consumes audio at a sound card's pace, and passes it, silence included, to `hear`."""
 
     def __init__(self, hear: Callable[[Samples], None] | None = None, rate: int = FILE_RATE) -> None:
         self.rate = rate

@@ -1,4 +1,4 @@
-"""Samples as the bytes that go over a socket: little-endian PCM16, or G.711."""
+"""Encodes and decodes samples as little-endian PCM16 or G.711."""
 
 from typing import Literal
 
@@ -16,7 +16,7 @@ _MULAW_BIAS = 132
 
 
 class _Law:
-    """A G.711 law, from the 128 ranges of magnitude that it tells apart. Each decodes to its middle."""
+    """Lookup tables for a G.711 law, built from its 128 magnitude ranges. Each decodes to its midpoint."""
 
     def __init__(self, edges: NDArray[np.int64], positive: int) -> None:
         steps = np.arange(128)
@@ -38,7 +38,7 @@ _LAWS = {
 
 
 def encode(samples: Samples, encoding: Encoding) -> bytes:
-    """Samples beyond full scale are clipped, and those that are not numbers are silent."""
+    """Encode samples. Those beyond full scale are clipped, and NaN becomes silence."""
     scaled = np.rint(np.nan_to_num(samples).clip(-1, 1) * FULL_SCALE)
     whole = np.minimum(scaled, FULL_SCALE - 1).astype("<i2")
     return bytes((whole if encoding == "pcm16" else _LAWS[encoding].codes[whole]).data)

@@ -72,8 +72,8 @@ def find_device(direction: Direction, wanted: str | None) -> Device:
     return found[0]
 
 
-class Stream:
-    """One running PortAudio stream. Calls into the driver are timed, since a lost device can hang them."""
+class DeviceStream:
+    """One PortAudio stream. Calls into the driver have timeouts, since a lost device can hang them."""
 
     def __init__(self, device: Device, latency: float, callback: Callable[..., None]) -> None:
         self._device = device
@@ -84,7 +84,7 @@ class Stream:
     async def open(self) -> None:
         try:
             async with asyncio.timeout(DRIVER_TIMEOUT):
-                self._stream = await in_thread(self._open, discard=_shut)
+                self._stream = await in_thread(self._open, discard=_close_stream)
         except TimeoutError:
             raise BackchatError(f"{self._device} does not answer. {self._device.remedy}") from None
 
@@ -93,7 +93,7 @@ class Stream:
         if stream is not None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._latency + 0.5):
-                    await in_thread(lambda: _shut(stream))
+                    await in_thread(lambda: _close_stream(stream))
 
     def _open(self) -> Any:
         sounddevice, device = _sounddevice(), self._device
@@ -113,10 +113,10 @@ class Stream:
                 stream.start()
                 return stream
             except sounddevice.PortAudioError as error:
-                refusal = error
-        raise BackchatError(f"cannot open {device} at {device.rate} Hz: {refusal}. {device.remedy}")
+                last_error = error
+        raise BackchatError(f"cannot open {device} at {device.rate} Hz: {last_error}. {device.remedy}")
 
 
-def _shut(stream: Any) -> None:
+def _close_stream(stream: Any) -> None:
     stream.stop(ignore_errors=True)  # lets what is buffered play out
     stream.close(ignore_errors=True)

@@ -10,7 +10,7 @@ import numpy as np
 from backchat.audio_io.audio import Audio, Samples, silence
 from backchat.audio_io.devices import BLOCK_SECONDS, PlayQueue
 from backchat.audio_io.echo import EchoFilter
-from backchat.audio_io.portaudio import Device, Stream
+from backchat.audio_io.portaudio import Device, DeviceStream
 from backchat.errors import BackchatError, Notify
 
 BACKLOG_BLOCKS = round(5 / BLOCK_SECONDS)
@@ -18,8 +18,8 @@ WATCH_SECONDS = 1.0
 MUTE_SECONDS = 3.0
 
 
-class _Watched:
-    """Keeps a device's stream running, and counts its underruns and overruns."""
+class _MonitoredDevice:
+    """Runs a device's stream, reopens it if it stalls, and counts its underruns and overruns."""
 
     def __init__(self, device: Device, latency: float, notify: Notify) -> None:
         self.rate = device.rate
@@ -27,18 +27,18 @@ class _Watched:
         self.tap: Callable[[Audio], None] | None = None
         self._device = device
         self._notify = notify
-        self._stream = Stream(device, latency, self._on_block)
-        self._patience = WATCH_SECONDS + latency
+        self._stream = DeviceStream(device, latency, self._on_block)
+        self._stall_timeout = WATCH_SECONDS + latency
         self._blocks = 0
-        self._broken_off = True
+        self._discontinuity = True
 
-    def _exchange(self, block: Samples) -> None:
+    def _transfer(self, block: Samples) -> None:
         raise NotImplementedError
 
     def _on_block(self, block: Samples, count: int, time: Any, status: Any) -> None:
         # Most drivers report a dropout while their buffers first fill.
         self.dropouts += bool(status) and self._blocks * BLOCK_SECONDS > 1
-        self._exchange(block)
+        self._transfer(block)
         self._blocks += 1
 
     async def run(self) -> None:
@@ -50,10 +50,10 @@ class _Watched:
 
     async def _watch(self) -> None:
         reopened = False
-        dropouts_worth_a_notice = 3
+        next_notice_at = 3
         while True:
             blocks = self._blocks
-            await asyncio.sleep(self._patience)
+            await asyncio.sleep(self._stall_timeout)
             if self._blocks > blocks:
                 reopened = False
             elif reopened:
@@ -61,21 +61,21 @@ class _Watched:
             else:
                 self._notify(f"{self._device} has stopped; opening it again")
                 await self._stream.close()
-                self._broken_off = True
+                self._discontinuity = True
                 await self._stream.open()
                 reopened = True
-            if self.dropouts >= dropouts_worth_a_notice:
+            if self.dropouts >= next_notice_at:
                 self._notify(f"{self._device} has had {self.dropouts} dropouts; raise audio.latency")
-                dropouts_worth_a_notice = self.dropouts * 10
+                next_notice_at = self.dropouts * 10
 
 
-class CardLoudspeaker(_Watched):
+class CardLoudspeaker(_MonitoredDevice):
     def __init__(self, device: Device, latency: float, notify: Notify) -> None:
         super().__init__(device, latency, notify)
         self.queue = PlayQueue()
         self.played: deque[Samples] = deque(maxlen=BACKLOG_BLOCKS)
 
-    def _exchange(self, block: Samples) -> None:
+    def _transfer(self, block: Samples) -> None:
         samples = self.queue.take(len(block))
         block[:] = samples[:, np.newaxis]
         self.played.append(samples)
@@ -83,8 +83,8 @@ class CardLoudspeaker(_Watched):
             self.tap(Audio(samples, self.rate))
 
 
-class CardMicrophone(_Watched):
-    """A live microphone. Given the loudspeaker as `echo_of`, it takes that one's sound out."""
+class CardMicrophone(_MonitoredDevice):
+    """A live microphone. If `echo_of` is a loudspeaker, that loudspeaker's echo is cancelled."""
 
     def __init__(
         self, device: Device, latency: float, notify: Notify, echo_of: CardLoudspeaker | None = None
@@ -95,15 +95,15 @@ class CardMicrophone(_Watched):
         self._captured: deque[tuple[float, Samples]] = deque(maxlen=BACKLOG_BLOCKS)
         self._arrived = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._heard_until = 0.0
+        self._captured_until = 0.0
         self._seconds_of_zeros: float | None = 0.0
 
-    def _exchange(self, block: Samples) -> None:
+    def _transfer(self, block: Samples) -> None:
         self._captured.append((self._loop.time(), block.copy()))
         self._loop.call_soon_threadsafe(self._arrived.set)
 
     async def listen(self) -> AsyncGenerator[Audio, None]:
-        self._heard_until = self._loop.time()
+        self._captured_until = self._loop.time()
         stream = asyncio.create_task(self.run())
         stream.add_done_callback(lambda _: self._arrived.set())
         try:
@@ -121,20 +121,20 @@ class CardMicrophone(_Watched):
         if len(self._captured) == BACKLOG_BLOCKS:
             for _ in range(BACKLOG_BLOCKS // 2):
                 self._captured.popleft()
-            self._broken_off = True
+            self._discontinuity = True
             self._notify("the machine cannot keep up with the microphone, so its oldest audio was dropped")
         captured_at, block = self._captured.popleft()
         audio = Audio(block.mean(axis=1), self.rate)
-        self._explain_zeros(audio)
-        if self._broken_off:
-            # What was lost becomes silence, so that the timeline holds. A late block is no gap.
-            self._broken_off = False
-            gap = max(0.0, captured_at - audio.seconds - self._heard_until)
+        self._warn_if_muted(audio)
+        if self._discontinuity:
+            # Fill lost audio with silence, to keep the timeline. A block that is merely late is not a gap.
+            self._discontinuity = False
+            gap = max(0.0, captured_at - audio.seconds - self._captured_until)
             audio = Audio(np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate)
-        self._heard_until += audio.seconds
+        self._captured_until += audio.seconds
         return audio
 
-    def _explain_zeros(self, audio: Audio) -> None:
+    def _warn_if_muted(self, audio: Audio) -> None:
         if self._seconds_of_zeros is None or audio.samples.any():
             self._seconds_of_zeros = None
             return
