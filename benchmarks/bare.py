@@ -43,7 +43,7 @@ class Bare:
         self._voice = PiperVoice(_session(published_voice(), threads), config)
 
     def turn(self, clip, history):
-        """Seconds spent in each library. Spectrograms and the history's prefill are left off the clock."""
+        """Return the seconds spent in each library. Spectrograms and the history's prefill are not timed."""
         seconds = {}
 
         def timed(name, call):

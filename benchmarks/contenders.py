@@ -1,4 +1,4 @@
-"""Starts backchat and Pipecat, on the same models, for the caller to phone."""
+"""Starts backchat and Pipecat on the same models, for the benchmark's caller to connect to."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ START_SECONDS = 180
 
 
 def published_voice() -> Path:
-    """backchat runs a converted copy."""
+    """Return the Piper voice's original ONNX file. backchat itself runs a converted copy."""
     store, names = ModelStore(None, print), (f"{VOICE}.onnx.json", f"{VOICE}.onnx")
     piper.fetch(store, TtsSettings(voice=VOICE))
     published = Layout(VOICE, lambda listing: sorted(f for f in listing if f.endswith(names)))
@@ -37,7 +37,7 @@ def published_voice() -> Path:
 
 @dataclass(frozen=True)
 class Models:
-    """Pipecat brings the same Smart Turn file with it."""
+    """The models that both sides use. Pipecat bundles the same Smart Turn file."""
 
     whisper: Path
     llm: Path
@@ -57,7 +57,7 @@ class Models:
 
 @contextmanager
 def backchat(models: Models) -> Iterator[str]:
-    """On its defaults, whatever settings the environment holds."""
+    """Start backchat with its default settings, ignoring any in the environment, and yield its URL."""
     named = {
         "asr.model": models.whisper,
         "llm.model": models.llm,
@@ -76,7 +76,10 @@ def backchat(models: Models) -> Iterator[str]:
 
 @contextmanager
 def pipecat(models: Models) -> Iterator[str]:
-    """With llama.cpp's server, on as many threads as backchat takes. It never forgets, so use it for one call."""
+    """Start Pipecat and llama.cpp's server, on as many threads as backchat uses, and yield the URL.
+
+    Pipecat never clears its history, so use it for one call.
+    """
     if not PIPECAT_PYTHON.exists():
         raise SystemExit("Pipecat's environment is missing: `make bench` creates it")
     threads = RuntimeSettings().threads
@@ -106,7 +109,7 @@ def _listening(program: list[str], options: Mapping[str, object]) -> Iterator[in
 
 
 def _listens(pid: int, port: int) -> bool:
-    """Pipecat would take a trial connection for its one caller."""
+    """Check the port without connecting, since Pipecat would treat a probe as its one client."""
     with suppress(psutil.Error):
         sockets = psutil.Process(pid).net_connections()
         return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)

@@ -59,7 +59,7 @@ def _write_orpheus(path):
 
 
 def orpheus_and_snac():
-    """Overrides that name them. They take 2 GB, and are written once."""
+    """Return the settings that select the random models. The files take 2 GB, and are written once."""
     path = FOLDER / "orpheus-3b-random-q4_k_m.gguf"
     if not path.exists():
         tiny_models.write_snac(FOLDER / "snac", tiny_models.SNAC_CONFIG)

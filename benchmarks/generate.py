@@ -19,7 +19,7 @@ TOKENS, ROUNDS, TARGET = 96, 9, 0.95
 
 
 async def compare(model, flash):
-    """Flash attention rounds otherwise, so both sides have it on, or both off as they do by default."""
+    """Compare speed and text. Flash attention changes rounding, so both sides use the same setting."""
     greedy = {"llm.temperature": 0, "llm.repetition_penalty": 1, "llm.max_tokens": TOKENS}
     settings = load_settings({"llm.model": model, "llm.device": "cpu", "llm.flash_attention": flash} | greedy)
     path, threads = files.fetch(ModelStore(None, print), settings.llm), settings.runtime.threads
@@ -28,7 +28,7 @@ async def compare(model, flash):
     )
     ours, theirs, same = [], [], True
     async with Llm(settings) as llm:
-        # In turns, so that whatever else the machine does slows both alike.
+        # Alternate the two, so that other load on the machine slows both alike.
         for _ in range(ROUNDS):
             began = time.perf_counter()
             text = (await llm.generate(PROMPT, raw=True)).text

@@ -28,7 +28,7 @@ from benchmarks.full_shape import FOLDER, orpheus_and_snac
 from tests.support import tiny_models
 
 LINE = "The old bridge is closed, so take the road."
-# What a listener's own buffer would hide.
+# Lateness that a client's playback buffer would hide.
 GRACE_SECONDS = 0.05
 
 
@@ -47,15 +47,15 @@ async def speak(voice, seconds):
     return arrivals[0], (arrivals[-1] - arrivals[0]) / sum(lengths[1:]), lateness.max()
 
 
-async def most_streams(voice, slots, seconds):
-    held = 0
+async def max_realtime_streams(voice, slots, seconds):
+    sustained = 0
     for count in (count for count in (1, 2, 4, 8, 16, 24, 32, 48, 64) if count <= slots):
         await asyncio.gather(*(speak(voice, 1) for _ in range(count)))  # new batch shapes are slow once
         runs = await asyncio.gather(*(speak(voice, seconds) for _ in range(count)))
         if max(late for *_, late in runs) > GRACE_SECONDS:
             break
-        held = count
-    return held
+        sustained = count
+    return sustained
 
 
 def random_moshi(device, small):
@@ -107,7 +107,7 @@ async def main(small, slots):
         print(f"first audio              {first * 1000:.0f} ms; the target on an H100 is 150")
         print(f"real-time factor         {factor:.2f}")
         print(
-            f"streams in real time     {await most_streams(voice, slots, seconds)} of {slots}; the target is 32"
+            f"streams in real time     {await max_realtime_streams(voice, slots, seconds)} of {slots}; the target is 32"
         )
 
         async def keep_speaking():

@@ -1,4 +1,4 @@
-"""Open loudspeakers, the time to fall silent on a sound card, and the tune of the first clause."""
+"""Measures echo cancellation, barge-in latency on a sound card, and the intonation of the first clause."""
 
 import argparse
 import json
@@ -62,7 +62,7 @@ def loud(samples):
 
 
 def rooms(agent, talker):
-    """Each room is a new conversation, whose first reply meets a canceller that has heard nothing yet."""
+    """Test simulated rooms. Each is a new conversation, so its echo canceller has not yet converged."""
     whisper = Whisper(
         whisper_files.fetch(ModelStore(None, print), AsrSettings()), "en", 2, ComputeScheduler()
     )
@@ -89,8 +89,8 @@ def rooms(agent, talker):
     return not paused and heard >= 18
 
 
-def falling_silent(talker):
-    """From the first loud sample at the microphone to the last at the loudspeaker, as PulseAudio passes them."""
+def barge_in_latency(talker):
+    """Time a barge-in through PulseAudio: first loud microphone sample to last loud loudspeaker sample."""
     command = [sys.executable, "-m", "backchat", "talk", "--json", "--set", f"llm.model={FALLBACK_REPO}"]
     question = talker.synthesise("Tell me a long story about a dragon.").audio.resampled(RATE).samples
     with tempfile.TemporaryDirectory() as folder, virtual_card(Path(folder)) as card:
@@ -127,17 +127,17 @@ def falling_silent(talker):
 
 
 def final_pitch(speech):
-    """In semitones above the clause's own median, over its last voiced 120 ms."""
+    """Return the pitch of the last voiced 120 ms, in semitones above the clause's median."""
     samples, pitches = speech.audio.resampled(RATE).samples, []
     for at in range(0, len(samples) - 640, 160):
         frame = samples[at : at + 640]
-        likeness = np.correlate(frame, frame, "full")[639:]
-        lag = 40 + likeness[40:160].argmax()
-        pitches += [RATE / lag] * bool(len(loud(frame)) and likeness[lag] > 0.5 * likeness[0])
+        correlation = np.correlate(frame, frame, "full")[639:]
+        lag = 40 + correlation[40:160].argmax()
+        pitches += [RATE / lag] * bool(len(loud(frame)) and correlation[lag] > 0.5 * correlation[0])
     return 12 * np.log2(median(pitches[-12:]) / median(pitches))
 
 
-def tune(agent):
+def intonation(agent):
     cut, closed = (
         median(final_pitch(agent.synthesise(text + mark)) for text in OPENINGS * 10) for mark in ("", ".")
     )
@@ -149,8 +149,8 @@ def main():
     agent, talker = voice_of(piper.DEFAULT_VOICE), voice_of("en_US-john-medium")
     parts = {
         "rooms": lambda: rooms(agent, talker),
-        "stop": lambda: falling_silent(talker),
-        "tune": lambda: tune(agent),
+        "stop": lambda: barge_in_latency(talker),
+        "tune": lambda: intonation(agent),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=" ".join(parts))

@@ -33,10 +33,10 @@ LINE = "The bridge is closed."
 ROUNDS = 5
 FRAMES = 2
 CLAUSE_FRAMES = 48
-WRITING_SPEED = 2
+GENERATION_SPEED = 2
 
 
-def usual_rate(llm, prompt):
+def baseline_rate(llm, prompt):
     tokens = llm.generate(prompt, temp=0.6, top_p=0.9, repeat_penalty=1.1)
     next(tokens)
     began = time.perf_counter()
@@ -44,7 +44,7 @@ def usual_rate(llm, prompt):
 
 
 def bare_rate(llm):
-    """Decode steps alone, going on from where `usual_rate` stopped: no sampling, and no Python between them."""
+    """Decode steps alone, going on from where `baseline_rate` stopped: no sampling, and no Python between them."""
     token = (llama_cpp.llama_token * 1)(FIRST_AUDIO)
     began = time.perf_counter()
     for _ in range(FRAMES * SLOTS):
@@ -66,7 +66,7 @@ async def our_rate(backbone, streams):
     return sum(FRAMES * SLOTS / (run[spare + FRAMES][1] - run[spare][1]) for run in runs)
 
 
-def usual_snac_cost(model, frames):
+def baseline_snac_cost(model, frames):
     began = time.perf_counter()
     with torch.inference_mode():
         for end in range(4, len(frames) + 1):
@@ -91,7 +91,7 @@ async def our_snac_cost(codec, frames):
 
         async def frames(self, text, deadline):
             for frame in frames:
-                await asyncio.sleep(FRAME_SECONDS / WRITING_SPEED)
+                await asyncio.sleep(FRAME_SECONDS / GENERATION_SPEED)
                 yield frame
 
     codec._decode = timed
@@ -130,28 +130,30 @@ async def main():
     frames = [
         tuple(frame) for frame in np.random.default_rng(0).integers(0, 4096, (CLAUSE_FRAMES, 7)).tolist()
     ]
-    usual_snac_cost(plain_snac, frames[:8])
+    baseline_snac_cost(plain_snac, frames[:8])
     results = defaultdict(list)
     for round_number in range(ROUNDS):
-        results["Llama with full-vocabulary sampling, tokens/s"].append(usual_rate(llm, trimmed.prompt(LINE)))
+        results["Llama with full-vocabulary sampling, tokens/s"].append(
+            baseline_rate(llm, trimmed.prompt(LINE))
+        )
         results["bare decode steps, tokens/s"].append(bare_rate(llm))
         results["backchat with the whole head, tokens/s"].append(await our_rate(whole, 1))
         results["backchat, tokens/s"].append(await our_rate(trimmed, 1))
         if round_number % 2 == 0:
             results["backchat with 8 streams, tokens/s"].append(await our_rate(trimmed, 8))
-            results["usual SNAC, s per s of audio"].append(usual_snac_cost(plain_snac, frames))
+            results["usual SNAC, s per s of audio"].append(baseline_snac_cost(plain_snac, frames))
             results["backchat's SNAC, s per s of audio"].append(await our_snac_cost(codec, frames))
     for engine in (trimmed, whole, codec):
         engine.close()
 
     for name, values in results.items():
         print(f"{name:<48}{median(values):6.2f}   ({min(values):.2f} to {max(values):.2f})")
-    _, bare, untrimmed, ours, eight, usual_snac, our_snac = map(median, results.values())
+    _, bare, untrimmed, ours, eight, baseline_snac, our_snac = map(median, results.values())
     checks = {
         f"one stream / bare: {ours / bare:.2f} ({untrimmed / bare:.2f} with the whole head), at least 0.95": ours
         >= 0.95 * bare,
         f"8 streams / one: {eight / ours:.2f}, at least 2": eight >= 2 * ours,
-        f"SNAC / usual: {our_snac / usual_snac:.2f}, at most 0.5": our_snac <= 0.5 * usual_snac,
+        f"SNAC / usual: {our_snac / baseline_snac:.2f}, at most 0.5": our_snac <= 0.5 * baseline_snac,
         "the trimmed head gives the same 28 greedy tokens": greedy[0] == greedy[1],
     }
     for claim, holds in checks.items():

@@ -65,23 +65,23 @@ async def main() -> None:
         audio_in_enabled=True, audio_out_enabled=True, serializer=BarePcm()
     )
     transport = SingleClientWebsocketServerTransport(params, host="127.0.0.1", port=args.port)
-    ears = WhisperSTTService(
+    stt = WhisperSTTService(
         device="cpu", compute_type="int8", settings=WhisperSTTService.Settings(model=args.whisper)
     )
-    mind = OpenAILLMService(
+    llm = OpenAILLMService(
         api_key="none",
         base_url=args.llm_url,
         settings=OpenAILLMService.Settings(
             model="local", system_instruction=INSTRUCTIONS, max_tokens=MAX_TOKENS
         ),
     )
-    voice = PiperTTSService(
+    tts = PiperTTSService(
         download_dir=args.voice.parent, settings=PiperTTSService.Settings(voice=args.voice.stem)
     )
     user, assistant = LLMContextAggregatorPair(
         LLMContext(), user_params=LLMUserAggregatorParams(vad_analyzer=SileroVADAnalyzer())
     )
-    pipeline = Pipeline([transport.input(), ears, user, mind, voice, transport.output(), assistant])
+    pipeline = Pipeline([transport.input(), stt, user, llm, tts, transport.output(), assistant])
     rates = PipelineParams(audio_in_sample_rate=LISTENING_RATE, audio_out_sample_rate=RATE)
     runner = WorkerRunner()
     await runner.add_workers(PipelineWorker(pipeline, params=rates, idle_timeout_secs=None))

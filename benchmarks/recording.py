@@ -39,7 +39,7 @@ async def record_long(folder, seconds):
             call.events.clear()
             call.played.clear()
             call.recogniser.requests.clear()
-            time.sleep(0.05)  # the recorder's thread lives in real time
+            time.sleep(0.05)  # the recorder's thread runs in real time
 
 
 def replay(folder):
@@ -87,7 +87,7 @@ async def delays(folder):
 
 
 def timing_the_writer(shares):
-    """Notes the share of a core that each recorder's thread takes, which is far steadier than a delay."""
+    """Measure the share of a core that each recorder's thread uses, which varies far less than a delay."""
     write = Recorder._write
 
     def timed(recorder):

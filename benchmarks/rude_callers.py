@@ -1,4 +1,4 @@
-"""One visit each by callers who interrupt, vanish, stop reading and send rubbish."""
+"""Misbehaving clients, one connection each: they interrupt, disconnect, stop reading or send garbage."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ RUBBISH = ["{", "[]", '{"type": "player.say"}', '{"type": "session.update", "ses
 
 @asynccontextmanager
 async def _unread(url):
-    """A socket that nobody reads, and that ends without a goodbye."""
+    """Open a socket that is never read, and that ends without a close handshake."""
     socket = await connect(url, proxy=None, ping_interval=None, max_size=None)
     try:
         with suppress(ConnectionClosed):
@@ -30,32 +30,32 @@ async def _send(socket, kind, **fields):
     await socket.send(json.dumps({"type": kind, **fields}))
 
 
-async def interrupts(url, speech, chance):
+async def interrupts(url, speech, rng):
     async with game(url) as g:
-        await g.open(instructions=sheet(chance.randrange(1000)), world=f"world {chance.randrange(3)}")
+        await g.open(instructions=sheet(rng.randrange(1000)), world=f"world {rng.randrange(3)}")
         await g.send("player.listen", npc="smith", stream=0, sample_rate=16000)
         await g.ask("player.say", "reply.started", npc="smith", text=TALE)
-        await g.speak(0, speech, quiet=chance.uniform(0, 2))
+        await g.speak(0, speech, quiet=rng.uniform(0, 2))
 
 
-async def vanishes_from_a_game(url, speech, chance):
+async def vanishes_from_a_game(url, speech, rng):
     async with _unread(f"{url}/v1/npc") as socket:
-        await _send(socket, "session.open", resumable=chance.random() < 0.5)
-        await _send(socket, "npc.open", npc="smith", instructions=sheet(chance.randrange(1000)))
+        await _send(socket, "session.open", resumable=rng.random() < 0.5)
+        await _send(socket, "npc.open", npc="smith", instructions=sheet(rng.randrange(1000)))
         await _send(socket, "player.say", npc="smith", text=TALE)
-        await asyncio.sleep(chance.uniform(0, 2))
+        await asyncio.sleep(rng.uniform(0, 2))
 
 
-async def vanishes_from_realtime(url, speech, chance):
+async def vanishes_from_realtime(url, speech, rng):
     audio = base64.b64encode(pcm.encode(speech, "pcm16")).decode()
     form = {"input": {"format": {"type": "audio/pcm", "rate": 16_000}}}
     async with _unread(f"{url}/v1/realtime") as socket:
         await _send(socket, "session.update", session={"type": "realtime", "audio": form})
         await _send(socket, "input_audio_buffer.append", audio=audio)
-        await asyncio.sleep(chance.uniform(0, 2))
+        await asyncio.sleep(rng.uniform(0, 2))
 
 
-async def stops_reading(url, speech, chance):
+async def stops_reading(url, speech, rng):
     async with _unread(f"{url}/v1/npc") as socket:
         socket.transport.pause_reading()
         await _send(
@@ -66,15 +66,15 @@ async def stops_reading(url, speech, chance):
             lexicon={f"w{n}": "x" * 60 for n in range(99)},
         )
         await _send(socket, "npc.speak", npc="smith", text=TALE)
-        for _ in range(chance.choice([0, 2000])):
+        for _ in range(rng.choice([0, 2000])):
             await _send(socket, "memory.get", npc="smith")
-        await asyncio.sleep(chance.uniform(5, 20))
+        await asyncio.sleep(rng.uniform(5, 20))
 
 
-async def sends_rubbish(url, speech, chance):
-    async with _unread(f"{url}/v1/{chance.choice(['npc', 'realtime'])}") as socket:
+async def sends_rubbish(url, speech, rng):
+    async with _unread(f"{url}/v1/{rng.choice(['npc', 'realtime'])}") as socket:
         for _ in range(300):
-            await socket.send(chance.choice([*RUBBISH, chance.randbytes(chance.randrange(5000))]))
+            await socket.send(rng.choice([*RUBBISH, rng.randbytes(rng.randrange(5000))]))
             await asyncio.sleep(0.005)
 
 

@@ -59,7 +59,7 @@ async def first_audio(g, npc, text="What is your work?"):
 
 
 async def delays_of_a_new_character(g, number):
-    """New each time, since a longer history would slow the later measurements."""
+    """Time ten turns of a new character. A longer history would slow the later measurements."""
     await g.open("new", instructions=sheet(100 + number))
     await asyncio.sleep(1)
     return [await first_audio(g, "new") for _ in range(10)]
@@ -80,10 +80,10 @@ async def measure(server):
         tens = [await delays_of_a_new_character(g, number) for number in range(5)]
         first, tenth = ([delays[line] for delays in tens] for line in (0, 9))
         alone = list(chain(*tens))
-        # In a session of its own, as a game is, it gets as much of the machine as the whole server.
+        # The busy process gets its own OS session, like a game, and so as much CPU as the whole server.
         with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as hog:
             try:
-                squeezed = await delays_of_a_new_character(g, 0)
+                contended = await delays_of_a_new_character(g, 0)
             finally:
                 hog.kill()
         for number in range(6):
@@ -91,7 +91,7 @@ async def measure(server):
         for scene in range(3):
             await g.send("scene.open", scene=scene, npcs=[f"n{scene}", f"n{scene + 3}"], turns=100)
         beside = list(chain(*[await delays_of_a_new_character(g, number) for number in range(5)]))
-    return whole, *map(median, (ratios, first, tenth, alone, squeezed, beside))
+    return whole, *map(median, (ratios, first, tenth, alone, contended, beside))
 
 
 async def crowd(server):
@@ -138,7 +138,7 @@ def main():
     ]
     with real_server(os.environ, *options) as server:
         extra, ping = asyncio.run(crowd(server))
-        whole, ratio, first, tenth, alone, squeezed, beside = asyncio.run(measure(server))
+        whole, ratio, first, tenth, alone, contended, beside = asyncio.run(measure(server))
     one, eight = bare_steps()
     print(f"200 characters over one       {extra:6.0f} MB   target: at most 100")
     print(f"slowest ping meanwhile        {ping:6.1f} ms")
@@ -149,7 +149,7 @@ def main():
     print(f"8 spoken lines at once        {whole:6} whole")
     print(f"first line, tenth line        {first:6.0f} ms, {tenth:.0f} ms")
     print(f"alone, beside three scenes    {alone:6.0f} ms, {beside:.0f} ms")
-    print(f"beside a program's busy core  {squeezed:6.0f} ms")
+    print(f"beside a program's busy core  {contended:6.0f} ms")
     return 0 if extra <= 100 and ratio >= 2.5 and whole == 8 else 1
 
 

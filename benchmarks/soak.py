@@ -1,4 +1,7 @@
-"""Half an hour of rude callers beside a polite one, then one very long conversation. Run it on an idle machine."""
+"""A soak test: 30 minutes of misbehaving clients beside a normal one, then one very long conversation.
+
+Run it on an idle machine.
+"""
 
 import argparse
 import asyncio
@@ -28,8 +31,8 @@ from benchmarks.server import sheet
 from tests.support.serving import game, real_server
 
 RUDE_AT_ONCE = 3
-USUAL_TURNS = 40
-PATIENCE = 10
+TURNS_PER_BLOCK = 40
+TIMEOUT = 10
 TOPICS = ["the river", "the harvest", "your family", "the winter", "the king", "your tools", "the market"]
 
 
@@ -38,12 +41,12 @@ def question():
     voice = piper.Piper(folder, 1.0, 2, ComputeScheduler(), seed=1)
     voice.close()
     speech = voice.synthesise("What do you do for a living?").audio
-    # Without its closing pause, in which the server would get most of the reply ready off the clock.
+    # Trim the trailing silence, in which the server would prepare most of the reply before timing starts.
     return Audio(np.trim_zeros(speech.samples), speech.rate).resampled(LISTENING_RATE).samples
 
 
-async def politely(url, speech, seconds):
-    """For each turn, milliseconds from letting go of the talk button to the start of the reply."""
+async def run_normal_client(url, speech, seconds):
+    """Return, for each turn, the milliseconds from releasing push-to-talk to the start of the reply."""
     delays, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
         async with game(url) as g:
@@ -59,16 +62,16 @@ async def politely(url, speech, seconds):
     return delays
 
 
-async def rudely(url, speech, seed, visits):
-    chance = random.Random(seed)
+async def run_rude_clients(url, speech, seed, visits):
+    rng = random.Random(seed)
     while True:
-        caller = chance.choice(rude_callers.ALL)
-        await caller(url, speech, chance)
+        caller = rng.choice(rude_callers.ALL)
+        await caller(url, speech, rng)
         visits[caller.__name__] += 1
-        await asyncio.sleep(chance.uniform(1, 6))
+        await asyncio.sleep(rng.uniform(1, 6))
 
 
-async def holdings(server):
+async def resource_usage(server):
     process = psutil.Process(server.pid)
     async with httpx.AsyncClient(trust_env=False) as client:
         metrics = (await client.get(f"{server.url.replace('ws', 'http', 1)}/metrics")).text
@@ -81,35 +84,35 @@ async def holdings(server):
 
 
 async def soak(server, speech, minutes):
-    """In thirds. After each the callers go home, so that what the server still holds can be counted."""
-    visits, delays, held = Counter(), [await politely(server.url, speech, 90)], []
+    """Run in three parts. After each, all clients disconnect, and the server's resources are counted."""
+    visits, delays, usage = Counter(), [await run_normal_client(server.url, speech, 90)], []
     for third in range(3):
         async with asyncio.TaskGroup() as tasks:
             seeds = range(third * RUDE_AT_ONCE, (third + 1) * RUDE_AT_ONCE)
-            crowd = [tasks.create_task(rudely(server.url, speech, seed, visits)) for seed in seeds]
-            delays.append(await politely(server.url, speech, minutes * 20))
+            crowd = [tasks.create_task(run_rude_clients(server.url, speech, seed, visits)) for seed in seeds]
+            delays.append(await run_normal_client(server.url, speech, minutes * 20))
             for caller in crowd:
                 caller.cancel()
-        await asyncio.sleep(3 * PATIENCE)
-        held.append(await holdings(server))
-        print(held[-1], f"{median(delays[-1]):.0f} ms", file=sys.stderr)
-    return visits, delays, held
+        await asyncio.sleep(3 * TIMEOUT)
+        usage.append(await resource_usage(server))
+        print(usage[-1], f"{median(delays[-1]):.0f} ms", file=sys.stderr)
+    return visits, delays, usage
 
 
 async def long_conversation(server):
-    """For each usual length of it, the server's CPU milliseconds and the delay of a turn."""
+    """Return the server's CPU milliseconds and the delay of a turn, for each block of `TURNS_PER_BLOCK`."""
     process, topics, parts = psutil.Process(server.pid), itertools.cycle(TOPICS), []
     async with game(server.url) as g:
         await g.open(instructions=sheet(2), world="long")
         for _ in range(10):
             before, delays = sum(process.cpu_times()[:2]), []
-            for _ in range(USUAL_TURNS):
+            for _ in range(TURNS_PER_BLOCK):
                 await g.send("player.say", npc="smith", text=f"Tell me about {next(topics)}.")
                 delays.append((await g.next("reply.started"))["delay"]["total"] * 1000)
                 await asyncio.sleep(0.5)
                 await g.ask("npc.stop", "reply.done", npc="smith")
                 g.forget()
-            parts.append(((sum(process.cpu_times()[:2]) - before) / USUAL_TURNS * 1000, median(delays)))
+            parts.append(((sum(process.cpu_times()[:2]) - before) / TURNS_PER_BLOCK * 1000, median(delays)))
     return parts
 
 
@@ -127,14 +130,14 @@ def main():
             "llm.max_tokens": 30,
             "server.store": Path(folder, "store.db"),
         }
-        settings |= {"server.patience": PATIENCE, "server.grace": PATIENCE}
+        settings |= {"server.patience": TIMEOUT, "server.grace": TIMEOUT}
         with real_server(os.environ, *(f"--set={key}={value}" for key, value in settings.items())) as server:
-            visits, (alone, *delays), held = asyncio.run(soak(server, speech, minutes))
+            visits, (alone, *delays), usage = asyncio.run(soak(server, speech, minutes))
             cpu, waits = zip(*asyncio.run(long_conversation(server)), strict=True)
 
     print(f"{dict(visits)}, beside {sum(map(len, delays))} polite turns")
     checks = [
-        *((f"{name}, after each third", [each[name] for each in held], 1.05) for name in held[0]),
+        *((f"{name}, after each third", [each[name] for each in usage], 1.05) for name in usage[0]),
         ("polite delay in each third, median ms", [median(third) for third in delays], 1.2),
     ]
     met = []
@@ -145,7 +148,7 @@ def main():
     row("polite delay alone, median ms", [median(alone)], "kept" if met[-1] else "NOT KEPT")
     for name, values in (("CPU ms a turn", cpu), ("delay, ms", waits)):
         met.append(mean(values[5:]) <= 1.1 * mean(values[:5]))
-        row(f"{name}, for each {USUAL_TURNS} turns", values, "level" if met[-1] else "RISING")
+        row(f"{name}, for each {TURNS_PER_BLOCK} turns", values, "level" if met[-1] else "RISING")
     return not all(met)
 
 

@@ -38,7 +38,7 @@ CONDITIONS = ("clean", "noisy", "clean", "telephone")
 
 
 @dataclass(frozen=True)
-class Take:
+class Utterance:
     text: str
     voice: str
     samples: Samples
@@ -63,36 +63,36 @@ def script(half: str) -> Path:
 def build(half: str, folder: Path) -> None:
     lines = tomllib.loads(LINES.read_text(encoding="utf-8"))[half]
     random = np.random.default_rng(HALVES.index(half))
-    takes = [*_recorded(lines["recordings"]), *_synthesised(lines, random)]
+    utterances = [*_recorded(lines["recordings"]), *_synthesised(lines, random)]
     tables = []
-    for number, take in enumerate(_shuffled(takes, random)):
+    for number, utterance in enumerate(_shuffled(utterances, random)):
         condition = CONDITIONS[number % len(CONDITIONS)]
         turn = {
             "clip": f"{number:03}.flac",
-            "text": take.text,
-            "voice": take.voice,
+            "text": utterance.text,
+            "voice": utterance.voice,
             "condition": condition,
-            "hesitant": bool(take.pauses),
-            "pauses": take.pauses,
-            "interrupts": take.interrupts,
+            "hesitant": bool(utterance.pauses),
+            "pauses": utterance.pauses,
+            "interrupts": utterance.interrupts,
         }
-        soundfile.write(folder / f"{number:03}.flac", _degraded(take.samples, condition, random), RATE)
+        soundfile.write(folder / f"{number:03}.flac", _degraded(utterance.samples, condition, random), RATE)
         tables.append("[[turn]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in turn.items()))
     (folder / "turns.toml").write_text("\n".join(tables), encoding="utf-8")
 
 
-def _recorded(texts: dict[str, str]) -> Iterator[Take]:
+def _recorded(texts: dict[str, str]) -> Iterator[Utterance]:
     if not RECORDINGS.exists():
         raise SystemExit(f"{RECORDINGS} is missing: install pocketsphinx-testdata")
     for name, text in texts.items():
         path = RECORDINGS / name
         raw = path.suffix == ".raw"
         samples = pcm.decode(path.read_bytes(), "pcm16") if raw else soundfile.read(path, dtype="float32")[0]
-        # Their rooms' noise would pass for speech at the usual threshold, and their offsets for sound.
-        yield Take(text, "recorded", _trimmed(_levelled(_band(samples, 60, RATE / 2)), 3 * AUDIBLE))
+        # Raise the threshold, or room noise would count as speech, and filter out the DC offset.
+        yield Utterance(text, "recorded", _trimmed(_levelled(_band(samples, 60, RATE / 2)), 3 * AUDIBLE))
 
 
-def _synthesised(lines: dict[str, Any], random: np.random.Generator) -> Iterator[Take]:
+def _synthesised(lines: dict[str, Any], random: np.random.Generator) -> Iterator[Utterance]:
     texts, voices = [*lines["plain"], *lines["interrupts"], *lines["hesitant"]], lines["voices"]
     for number, name in enumerate(voices):
         folder = piper.fetch(ModelStore(None, print), TtsSettings(voice=name))
@@ -102,35 +102,37 @@ def _synthesised(lines: dict[str, Any], random: np.random.Generator) -> Iterator
             yield replace(_say(model, name, text, random), interrupts=text in lines["interrupts"])
 
 
-def _say(model: piper.Piper, voice: str, line: str, random: np.random.Generator) -> Take:
-    """The sentence is said whole and parted afterwards, so the tune before a pause is an unfinished one."""
+def _say(model: piper.Piper, voice: str, line: str, random: np.random.Generator) -> Utterance:
+    """Synthesise the whole sentence and then insert the pause, so that it sounds unfinished there."""
     before, _, after = line.partition(" | ")
     text = f"{before} {after}".strip()
     speech = model.synthesise(text, speed=random.uniform(0.9, 1.1))
-    # Played at another rate, a voice has another pitch and build.
+    # Changing the playback rate varies the voice's pitch and timbre.
     rate = round(speech.audio.rate * random.uniform(0.93, 1.07))
     samples = _levelled(Audio(speech.audio.samples, rate).resampled(RATE).samples)
     if not after:
-        return Take(text, voice, _trimmed(samples))
+        return Utterance(text, voice, _trimmed(samples))
     boundary = (speech.words[len(before.split()) - 1].end - SOUND_LEAD) * speech.audio.rate / rate
     cut = _quietest_near(samples, round(boundary * RATE))
     head, tail = _trimmed(samples[:cut]), _trimmed(samples[cut:])
     pause = silence(round(random.uniform(*PAUSE_SECONDS) * RATE))
     span = [round(len(head) / RATE, 3), round((len(head) + len(pause)) / RATE, 3)]
-    return Take(text, voice, np.concatenate([head, pause, tail]), [span])
+    return Utterance(text, voice, np.concatenate([head, pause, tail]), [span])
 
 
-def _shuffled(takes: list[Take], random: np.random.Generator) -> list[Take]:
+def _shuffled(utterances: list[Utterance], random: np.random.Generator) -> list[Utterance]:
     """The interruptions are spread evenly, so that even a short run has one."""
-    order = [takes[at] for at in random.permutation(len(takes))]
-    mixed, interruptions = ([take for take in order if take.interrupts == wanted] for wanted in (False, True))
-    for number, take in enumerate(interruptions):
-        mixed.insert(3 + number * (len(takes) // len(interruptions)), take)
+    order = [utterances[at] for at in random.permutation(len(utterances))]
+    mixed, interruptions = (
+        [utterance for utterance in order if utterance.interrupts == wanted] for wanted in (False, True)
+    )
+    for number, utterance in enumerate(interruptions):
+        mixed.insert(3 + number * (len(utterances) // len(interruptions)), utterance)
     return mixed
 
 
 def _degraded(samples: Samples, condition: str, random: np.random.Generator) -> Samples:
-    """Noise lasts only as long as the speech, since the caller takes a clip's end for the turn's."""
+    """Add noise or a telephone band. Noise ends with the speech, since a clip's end marks the turn's."""
     if condition == "noisy":
         spectrum = np.fft.rfft(random.normal(size=len(samples)))
         pink = np.fft.irfft(spectrum / np.sqrt(np.arange(1, len(spectrum) + 1)), len(samples))
@@ -149,7 +151,7 @@ def _band(samples: Samples, lowest: float, highest: float) -> Samples:
 
 
 def _loudness(samples: Samples) -> Samples:
-    """Of each 10 ms."""
+    """Return the RMS of each 10 ms."""
     hops = samples[: len(samples) // HOP * HOP].reshape(-1, HOP)
     return np.asarray(np.sqrt(np.square(hops).mean(axis=1)))
 

@@ -28,25 +28,25 @@ class Row:
     ours: float | None
     peers: float | None
     target: str
-    most: float | None
+    limit: float | None
     """The highest figure that meets the target, if this run can tell."""
 
     @property
     def missed(self) -> bool:
-        return self.ours is not None and self.most is not None and self.ours > self.most
+        return self.ours is not None and self.limit is not None and self.ours > self.limit
 
     def __str__(self) -> str:
         ratio = round(self.ours / self.peers, 2) if self.ours is not None and self.peers else None
         cells = "".join(f"{'-' if cell is None else cell:>10}" for cell in (self.ours, self.peers, ratio))
-        verdict = "" if self.ours is None or self.most is None else "MISSED" if self.missed else "ok"
+        verdict = "" if self.ours is None or self.limit is None else "MISSED" if self.missed else "ok"
         return f"{self.name:<40}{cells}   {self.target:<36}{verdict}"
 
 
 def rows(figures: Figures) -> Iterator[Row]:
     ours, peers, crowd = (figures.get(name, {}) for name in ("backchat", "pipecat", "crowd"))
 
-    def row(name: str, key: str, target: str, most: float | None) -> Row:
-        return Row(name, ours.get(key), peers.get(key), target, most)
+    def row(name: str, key: str, target: str, limit: float | None) -> Row:
+        return Row(name, ours.get(key), peers.get(key), target, limit)
 
     def share(key: str, factor: float) -> float | None:
         return None if peers.get(key) is None else peers[key] * factor
@@ -90,7 +90,7 @@ def measure(
     calls = [turns[at : at + TURNS_PER_CALL] for at in range(0, len(turns), TURNS_PER_CALL)]
     results: dict[str, list[Result]] = {}
 
-    def hold(name: str, url: str, wire: str, seeds: Sequence[int]) -> None:
+    def run_calls(name: str, url: str, wire: str, seeds: Sequence[int]) -> None:
         async def together() -> list[list[Result]]:
             return await asyncio.gather(
                 *(phone(url, wire, calls[seed % len(calls)], folder, seed) for seed in seeds)
@@ -103,13 +103,13 @@ def measure(
     if only != "pipecat":
         with contenders.backchat(models) as url:
             for seed in range(len(calls)):
-                hold("backchat", url, "realtime", [seed])
+                run_calls("backchat", url, "realtime", [seed])
             if crowd:
-                hold("crowd", url, "realtime", range(CROWD))
+                run_calls("crowd", url, "realtime", range(CROWD))
     if only != "backchat":
         for seed in range(len(calls)):
             with contenders.pipecat(models) as url:
-                hold("pipecat", url, "pcm", [seed])
+                run_calls("pipecat", url, "pcm", [seed])
 
     figures: Figures = {name: figures_of(each) for name, each in results.items()}
     if only != "pipecat" and all("text" in turn for turn in turns):

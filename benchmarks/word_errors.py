@@ -15,7 +15,7 @@ _FILLERS = {"um", "uh", "hmm"}
 
 
 def error_rate(said: Sequence[str], heard: Sequence[str]) -> float:
-    """In percent."""
+    """Return the word error rate, in percent."""
     errors = sum(
         word_errors(" ".join(_words(a)), " ".join(_words(b))) for a, b in zip(said, heard, strict=True)
     )

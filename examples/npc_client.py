@@ -3,7 +3,7 @@
     python npc_client.py "One lantern, please." --buy
     python npc_client.py "What did I just buy?"
 
-Her answer goes to reply.wav, and her memory to memory.json, from which the next run goes on.
+Her answer goes to reply.wav, and her memory to memory.json, which the next run loads.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from websockets.sync.client import ClientConnection, connect
 NPC = "pedlar"
 RATE = 24_000
 PRICES = {"rope": 3, "lantern": 8, "map": 12}
-SHEET = {
+CHARACTER = {
     "name": "Odile",
     "instructions": f"You are Odile, a pedlar. Your prices in coppers: {PRICES}. Answer in one sentence.",
     "actions": [
@@ -41,7 +41,7 @@ def send(socket: ClientConnection, kind: str, **fields: Any) -> None:
     socket.send(json.dumps({"type": kind, **fields}))
 
 
-def follow(socket: ClientConnection, until: str, audio: bytearray) -> dict[str, Any]:
+def read_until(socket: ClientConnection, until: str, audio: bytearray) -> dict[str, Any]:
     """Handle what the server sends, up to the first message of the type `until`."""
     while True:
         frame = socket.recv()
@@ -66,16 +66,16 @@ def visit(socket: ClientConnection, line: str, buy: bool, save: Path) -> bytearr
     audio = bytearray()
     memory = json.loads(save.read_text("utf-8")) if save.exists() else None
     send(socket, "session.open", sample_rate=RATE)
-    send(socket, "npc.open", npc=NPC, memory=memory, **SHEET)
-    follow(socket, "npc.ready", audio)
+    send(socket, "npc.open", npc=NPC, memory=memory, **CHARACTER)
+    read_until(socket, "npc.ready", audio)
 
     send(socket, "player.say", npc=NPC, text=line, action="sell" if buy else None)
-    if not follow(socket, "reply.done", audio)["text"]:
+    if not read_until(socket, "reply.done", audio)["text"]:
         send(socket, "npc.speak", npc=NPC, text="There you are.")
-        follow(socket, "reply.done", audio)
+        read_until(socket, "reply.done", audio)
 
     send(socket, "memory.get", npc=NPC)
-    save.write_text(json.dumps(follow(socket, "memory", audio)["memory"], indent=2), "utf-8")
+    save.write_text(json.dumps(read_until(socket, "memory", audio)["memory"], indent=2), "utf-8")
     return audio
 
 
