@@ -185,8 +185,9 @@ async def test_a_remote_llm_that_fails_costs_one_reply(order):
 
 async def test_a_model_call_that_never_returns_makes_the_server_unhealthy():
     async with fake_server(overrides={"runtime.timeout": 0.05}) as server:
-        with ComputeScheduler().admit(Deadline.now):
-            await asyncio.sleep(0.2)
+        now = 0.0
+        with ComputeScheduler(clock=lambda: now).admit(Deadline.now):
+            now += 0.2
             stuck = await get(server, "/healthz")
         assert (stuck.status_code, stuck.text) == (503, "stuck\n")
         assert (await get(server, "/healthz")).status_code == 200

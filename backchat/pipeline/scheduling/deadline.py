@@ -1,16 +1,15 @@
-"""How urgent a piece of work is."""
+"""The priority and the deadline by which the scheduler orders model calls."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 from enum import IntEnum
 
-# With more speech than this in hand, a stream can wait for the longest clause and still be on time.
-PRESSING_SECONDS = 3.0
+URGENT_SECONDS = 3.0
+"""A deadline nearer than this is urgent. With more audio buffered, a stream can wait for any clause."""
 
 
 class WorkPriority(IntEnum):
-    """Work waits for all work of an earlier rank, whatever their deadlines."""
+    """A lower value runs first, whatever the deadlines."""
 
     FOREGROUND = 0
     BACKGROUND = 1
@@ -19,12 +18,12 @@ class WorkPriority(IntEnum):
 
 @dataclass
 class Deadline:
-    """When a stream's next result is needed, on the event loop's clock. Its owner moves it along."""
+    """When a stream's next result is needed, on the event loop's clock. The stream's owner extends it."""
 
     at: float
     priority: WorkPriority = WorkPriority.FOREGROUND
     hands_over: bool = False
-    """Until it is extended, any result may be the one that a more urgent stage is waiting for."""
+    """Whether the next stage is waiting for this stream's first output. `extend` clears it."""
 
     @classmethod
     def now(cls, priority: WorkPriority = WorkPriority.FOREGROUND) -> "Deadline":
@@ -32,18 +31,18 @@ class Deadline:
 
     @property
     def order(self) -> tuple[WorkPriority, float]:
-        """The least is served first."""
+        """The sort key: the smallest runs first."""
         return self.priority, self.at
 
-    def is_pressing(self) -> bool:
-        """Whether a player would notice a wait. For any thread: asyncio's clock is the monotonic one."""
-        return self.priority == WorkPriority.FOREGROUND and self.at < time.monotonic() + PRESSING_SECONDS
+    def is_urgent(self, now: float) -> bool:
+        """Whether this is foreground work that is due soon, so that a player would notice a delay."""
+        return self.priority == WorkPriority.FOREGROUND and self.at < now + URGENT_SECONDS
 
-    def is_overdue(self) -> bool:
-        """Whether a player is waiting already."""
-        return self.priority == WorkPriority.FOREGROUND and self.at <= time.monotonic()
+    def is_overdue(self, now: float) -> bool:
+        """Whether this is foreground work that a player is already waiting for."""
+        return self.priority == WorkPriority.FOREGROUND and self.at <= now
 
     def extend(self, seconds: float) -> None:
-        """`seconds` more of speech are in hand, so the next result is needed that much later."""
+        """Move the deadline later, because `seconds` more of audio have been buffered."""
         self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
         self.hands_over = False

@@ -1,4 +1,4 @@
-"""Model calls run on their own threads and, when cores are short, in order of deadline."""
+"""Limits how many model calls run at once, and starts the waiting ones by priority and deadline."""
 
 import math
 import threading
@@ -11,94 +11,116 @@ from typing import ClassVar
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 
 RECHECK_SECONDS = 0.01
-HANDOVER_SECONDS = 0.01
-"""Time enough for one stage's result to become the next stage's call."""
+HANDOFF_SECONDS = 0.01
+"""Enough time for one stage's result to become the next stage's call."""
 
 
 @dataclass(eq=False)
-class _Caller:
+class _Call:
     deadline: Callable[[], Deadline]
-    give_way: Callable[[], bool]
-    arrived: float = field(default_factory=time.monotonic)
+    preempt: Callable[[], bool]
+    clock: Callable[[], float]
+    queued_at: float
     admitted: threading.Event = field(default_factory=threading.Event)
-    pressing: bool = False
+    urgent: bool = False
     overdue: bool = False
-    entered: float = math.inf
-    left: float = math.inf
+    started_at: float = math.inf
+    ended_at: float = math.inf
 
 
 class ComputeScheduler:
-    """Admits a limited number of model calls at a time, the one needed soonest first.
+    """Runs at most `slots` model calls at a time, by priority and then earliest deadline first.
 
-    A pressing call's place is kept from later ranks for `linger` seconds after it, since its stream's next
-    call is on its way. That no longer holds back a call that has waited for `patience` seconds. An
-    overdue call's place is also kept, for a moment, from streams that still have speech in hand.
+    A slot stays reserved for a short time after a call, because the same stream's next call usually follows:
+
+    - After an urgent call, background and idle work is kept out for `reserve_seconds`.
+    - After an overdue call, foreground work that is not overdue is kept out too, for `HANDOFF_SECONDS`.
+
+    To prevent starvation, a call that has waited for `max_wait_seconds` ignores reservations.
+    `clock` must be the clock of the deadlines. The default is asyncio's, in a form that any thread can read.
     """
 
-    _inside_any: ClassVar[set[_Caller]] = set()
+    _running_in_process: ClassVar[set[_Call]] = set()
 
-    def __init__(self, places: float = math.inf, linger: float = 0.05, patience: float = 3.0) -> None:
-        self._places = places
-        self._linger = linger
-        self._patience = patience
-        self._waiting: list[_Caller] = []
-        self._inside: list[_Caller] = []
-        self._kept_for: list[_Caller] = []
+    def __init__(
+        self,
+        slots: float = math.inf,
+        reserve_seconds: float = 0.05,
+        max_wait_seconds: float = 3.0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.clock = clock
+        self._slots = slots
+        self._reserve_seconds = reserve_seconds
+        self._max_wait_seconds = max_wait_seconds
+        self._waiting: list[_Call] = []
+        self._running: list[_Call] = []
+        self._reservations: list[_Call] = []
         self._lock = threading.Lock()
 
     @classmethod
     def longest_call(cls) -> float:
         """For how many seconds the oldest model call in this process has been running."""
-        now = time.monotonic()
-        return max((now - caller.entered for caller in cls._inside_any.copy()), default=0.0)
+        return max((call.clock() - call.started_at for call in cls._running_in_process.copy()), default=0.0)
+
+    @property
+    def queue_length(self) -> int:
+        """How many calls are waiting for a slot."""
+        with self._lock:
+            return len(self._waiting)
 
     @contextmanager
     def admit(
-        self, deadline: Callable[[], Deadline], give_way: Callable[[], bool] = lambda: False
+        self, deadline: Callable[[], Deadline], preempt: Callable[[], bool] = lambda: False
     ) -> Iterator[None]:
-        """`deadline` is asked again and again during the wait, since more urgent work may have arrived.
+        """Block until a slot is free, and hold it for the body of the `with`.
 
-        `give_way` is called when a pressing call has no place, and says whether this one will break off.
+        `deadline` is polled during the wait, because the caller may have been given more urgent work.
+        `preempt` is called when an urgent call finds no slot. It returns whether this call will stop early.
         """
-        caller = _Caller(deadline, give_way)
+        call = _Call(deadline, preempt, self.clock, queued_at=self.clock())
         with self._lock:
-            self._waiting.append(caller)
-            self._hand_over()
-        while not caller.admitted.wait(RECHECK_SECONDS):
+            self._waiting.append(call)
+            self._dispatch()
+        while not call.admitted.wait(RECHECK_SECONDS):
             with self._lock:
-                self._hand_over()
-        self._inside_any.add(caller)
+                self._dispatch()
+        self._running_in_process.add(call)
         try:
             yield
         finally:
-            self._inside_any.remove(caller)
+            self._running_in_process.remove(call)
             with self._lock:
-                self._inside.remove(caller)
-                if caller.pressing:
-                    caller.left = time.monotonic()
-                    self._kept_for.append(caller)
-                self._hand_over()
+                self._running.remove(call)
+                if call.urgent:
+                    call.ended_at = self.clock()
+                    self._reservations.append(call)
+                self._dispatch()
 
-    def _hand_over(self) -> None:
-        now = time.monotonic()
-        self._kept_for = [caller for caller in self._kept_for if now < caller.left + self._linger]
-        queue = [(caller.deadline(), caller) for caller in self._waiting]
-        could_give_way = iter(self._inside.copy())
-        for deadline, caller in sorted(queue, key=lambda entry: entry[0].order):
-            if self._places - len(self._inside) - self._kept_from(caller, deadline, now) >= 1:
-                caller.pressing, caller.overdue = deadline.is_pressing(), deadline.is_overdue()
-                if caller.pressing:
-                    del self._kept_for[:1]
-                self._waiting.remove(caller)
-                caller.entered = now
-                self._inside.append(caller)
-                caller.admitted.set()
-            elif deadline.is_pressing():
-                any(other.give_way() for other in could_give_way)
+    def _dispatch(self) -> None:
+        """Give the free slots to waiting calls. Each urgent call that gets none preempts one running call."""
+        now = self.clock()
+        self._reservations = [
+            call for call in self._reservations if now < call.ended_at + self._reserve_seconds
+        ]
+        queue = [(call.deadline(), call) for call in self._waiting]
+        not_yet_asked = iter(self._running.copy())
+        for deadline, call in sorted(queue, key=lambda entry: entry[0].order):
+            if self._slots - len(self._running) - self._slots_closed_to(call, deadline, now) >= 1:
+                call.urgent, call.overdue = deadline.is_urgent(now), deadline.is_overdue(now)
+                if call.urgent:
+                    del self._reservations[:1]
+                self._waiting.remove(call)
+                call.started_at = now
+                self._running.append(call)
+                call.admitted.set()
+            elif deadline.is_urgent(now):
+                any(other.preempt() for other in not_yet_asked)
 
-    def _kept_from(self, caller: _Caller, deadline: Deadline, now: float) -> int:
-        if deadline.is_overdue() or now - caller.arrived > self._patience:
+    def _slots_closed_to(self, call: _Call, deadline: Deadline, now: float) -> int:
+        """How many reserved slots this call may not take."""
+        if deadline.is_overdue(now) or now - call.queued_at > self._max_wait_seconds:
             return 0
         if deadline.priority > WorkPriority.FOREGROUND:
-            return len(self._kept_for)
-        return sum(other.overdue and now < other.left + HANDOVER_SECONDS for other in self._kept_for)
+            return len(self._reservations)
+        return sum(other.overdue and now < other.ended_at + HANDOFF_SECONDS for other in self._reservations)

@@ -1,4 +1,4 @@
-"""Turns a stage that hangs into one that fails."""
+"""A timeout that raises an error when a stage stops making progress."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,19 +10,22 @@ from backchat.errors import BackchatError
 from backchat.pipeline.scheduling.deadline import WorkPriority
 
 LOW_PRIORITY_FACTOR = 10
-"""Work of a later rank may wait long for its turn at a model that is in good health."""
+"""Background and idle work gets a longer timeout, because it may queue for long at a healthy model."""
 
-_watching: ContextVar["Watchdog | None"] = ContextVar("watchdog", default=None)
+_current: ContextVar["Watchdog | None"] = ContextVar("watchdog", default=None)
 
 
 def note_progress() -> None:
-    """For a stage that is at work but holds its results back. Its task must end within the watched block."""
-    if watchdog := _watching.get():
+    """Restart the current watchdog's timeout, from a stage that is working but buffers its results.
+
+    The calling task must end before the watchdog's block does.
+    """
+    if watchdog := _current.get():
         watchdog.feed()
 
 
 class Watchdog:
-    """Breaks off its block with a `BackchatError`, once that has gone `seconds` without progress."""
+    """Cancels its block and raises `BackchatError` after `seconds` without a call to `feed`."""
 
     def __init__(self, stage: str, seconds: float, priority: WorkPriority = WorkPriority.FOREGROUND) -> None:
         self._stage = stage
@@ -30,12 +33,12 @@ class Watchdog:
 
     async def __aenter__(self) -> None:
         self._timeout = await asyncio.timeout(self._seconds).__aenter__()
-        self._token = _watching.set(self)
+        self._token = _current.set(self)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        _watching.reset(self._token)
+        _current.reset(self._token)
         try:
             await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError:
@@ -44,15 +47,15 @@ class Watchdog:
 
     def feed(self) -> None:
         if self._timeout.when() is not None:
-            self._wake_in(self._seconds)
+            self._expire_in(self._seconds)
 
     @contextmanager
     def resting(self) -> Iterator[None]:
-        """For a wait that is no stage's fault."""
-        self._wake_in(None)
+        """Suspend the timeout during a wait that is not the stage's fault, such as backpressure."""
+        self._expire_in(None)
         yield
-        self._wake_in(self._seconds)
+        self._expire_in(self._seconds)
 
-    def _wake_in(self, seconds: float | None) -> None:
+    def _expire_in(self, seconds: float | None) -> None:
         if not self._timeout.expired():
             self._timeout.reschedule(seconds and asyncio.get_running_loop().time() + seconds)

@@ -1,4 +1,4 @@
-"""The thread that owns a model, and batching on top of it."""
+"""A worker thread for each model, with preemption and batching."""
 
 import asyncio
 import threading
@@ -18,12 +18,12 @@ MAX_RESTARTS = 3
 
 
 class Preempted(Exception):
-    """Raised by an `PreemptibleCall` that was stopped."""
+    """Raised by the `work` of a `PreemptibleCall` that was stopped."""
 
 
 @dataclass(frozen=True)
 class PreemptibleCall(Generic[T]):
-    """A call that can be broken off. `stop` may come from any thread, before, during or after `work`."""
+    """A call that can be stopped early. Any thread may call `stop` before, during or after `work`."""
 
     work: Callable[[], T]
     stop: Callable[[], None]
@@ -44,7 +44,7 @@ class Worker:
         self._compute = compute
         self._jobs: list[_Job] = []
         self._running: _Job | None = None
-        self._choosing = threading.Lock()
+        self._jobs_lock = threading.Lock()
         self._closed = False
         self._pending = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._serve, name=f"backchat-{name}", daemon=True)
@@ -54,9 +54,9 @@ class Worker:
         return await asyncio.wrap_future(self.post(work, deadline))
 
     async def run_preemptible(self, prepare: Callable[[], PreemptibleCall[T]], deadline: Deadline) -> T:
-        """Work of a later rank is broken off for a pressing call and begun again, but only a few times.
+        """Run a call that is stopped when its task is cancelled. `prepare` builds each attempt.
 
-        Whatever its rank, it is broken off when it is cancelled.
+        Background and idle work is also preempted by urgent calls and restarted, up to `MAX_RESTARTS` times.
         """
         restarts = 0
         while True:
@@ -81,14 +81,14 @@ class Worker:
     def _queue(self, job: _Job) -> Future[Any]:
         if self._closed:
             raise ModelsClosed
-        with self._choosing:
+        with self._jobs_lock:
             self._jobs.append(job)
-            if job.deadline.is_pressing():
-                self._give_way()
+            if job.deadline.is_urgent(self._compute.clock()):
+                self._preempt()
         self._pending.release()
         return job.result
 
-    def _give_way(self) -> bool:
+    def _preempt(self) -> bool:
         job = self._running
         if job is None or job.stop is None or job.deadline.priority == WorkPriority.FOREGROUND:
             return False
@@ -100,8 +100,8 @@ class Worker:
 
     def _serve(self) -> None:
         while self._pending.acquire() and self._jobs:
-            with self._compute.admit(lambda: self._most_urgent().deadline, self._give_way):
-                with self._choosing:
+            with self._compute.admit(lambda: self._most_urgent().deadline, self._preempt):
+                with self._jobs_lock:
                     job = self._running = self._most_urgent()
                     self._jobs.remove(job)
                 if job.result.set_running_or_notify_cancel():
@@ -113,7 +113,7 @@ class Worker:
 
 
 class Batcher(Generic[Item, T]):
-    """Hands a worker all the items that are waiting, in one call."""
+    """Collects the items that are waiting and passes them to a worker in one call."""
 
     def __init__(self, worker: Worker, work: Callable[[list[Item]], list[T]]) -> None:
         self._worker = worker
@@ -124,7 +124,7 @@ class Batcher(Generic[Item, T]):
         result: Future[T] = Future()
         self._waiting.append((item, result))
         try:
-            await asyncio.sleep(0)  # streams that woke together get into one batch
+            await asyncio.sleep(0)  # lets streams that woke together join one batch
             if not result.running() and not result.done():
                 self._worker.post(self._drain, deadline)
             return await asyncio.wrap_future(result)
