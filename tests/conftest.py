@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -109,6 +110,25 @@ def postgresql():
         pytest.skip("PostgreSQL is not installed")
     with postgres.running() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser(question):
+    """Headless Chromium, whose microphone plays `question`."""
+    from playwright.sync_api import sync_playwright
+
+    executable = shutil.which("chromium")
+    if not executable:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
+    arguments = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--use-fake-device-for-media-stream",
+        f"--use-file-for-fake-audio-capture={question}%noloop",
+        "--deny-permission-prompts",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=arguments)
 
 
 @pytest.fixture

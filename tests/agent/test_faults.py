@@ -17,11 +17,11 @@ from backchat.pipeline.interfaces import SPEECH_BOUND
 from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from tests.clients.faked import call as realtime_call
-from tests.pipeline.test_duplex import CHAIN, Moshi
-from tests.server.npc.test_npc import MONTHS
-from tests.server.test_server import get
 from tests.support import fakes
+from tests.support.fake_moshi import CHAIN, Moshi
 from tests.support.fakes import phone, sound_of
+from tests.support.requests import get
+from tests.support.samples import MONTHS
 from tests.support.serving import fake_server, game
 from tests.support.virtual_time import in_virtual_time
 

@@ -15,10 +15,10 @@ from backchat.engines.tts import piper
 from backchat.pipeline.actions import Call
 from backchat.pipeline.chat import PunctuationOdds
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
-from tests.agent.test_turn_taking import MONTHS
 from tests.support import fakes
 from tests.support.fakes import phone
 from tests.support.room import converse_in_room
+from tests.support.samples import MONTHS
 from tests.support.virtual_time import in_virtual_time
 
 

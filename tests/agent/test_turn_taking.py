@@ -8,9 +8,8 @@ import pytest
 from backchat import events
 from tests.support import fakes
 from tests.support.fakes import phone
+from tests.support.samples import MONTHS
 from tests.support.virtual_time import in_virtual_time
-
-MONTHS = "January February March April May June July August September October November December"
 
 
 @in_virtual_time

@@ -11,8 +11,8 @@ from backchat import Agent, BackchatError, load_settings
 from backchat.assembly import needs
 from backchat.engines import placement
 from backchat.engines.store import ModelStore, NotFetched
-from tests.cli.test_commands import NO_NETWORK, events_of, read
 from tests.support import tiny_gguf
+from tests.support.commands import NO_NETWORK, events_of, read
 
 cpu_only = pytest.mark.skipif(placement.gpu_backend() is not None, reason="this llama.cpp has a GPU")
 

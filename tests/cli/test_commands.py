@@ -1,6 +1,5 @@
 """The command line and the examples, on real models, as a user runs them."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -10,29 +9,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from backchat import Audio
 from backchat.pipeline.text.word_errors import word_errors
+from tests.support.commands import NO_NETWORK, NO_PORTAUDIO, events_of, read
 from tests.support.noises import noises
 from tests.support.paths import ROOT
-
-NO_PORTAUDIO = """
-import ctypes.util
-find = ctypes.util.find_library
-ctypes.util.find_library = lambda name: None if "portaudio" in name else find(name)
-"""
-NO_NETWORK = """
-import os, sys
-sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(77))
-"""
-
-
-def events_of(result, kind=None):
-    assert result.returncode == 0, result.stderr
-    return [event for event in map(json.loads, result.stdout.splitlines()) if kind in (None, event["type"])]
-
-
-def read(path):
-    return Audio(*soundfile.read(path, dtype="float32")).resampled(16_000).samples
 
 
 def test_a_question_in_a_file_gets_a_spoken_answer_without_network_or_portaudio(

@@ -12,7 +12,7 @@ import soundfile
 
 from backchat import load_settings
 from backchat.testing import assert_rerun
-from tests.recording.test_recording import FIRST_RELEASE
+from tests.support.paths import FIRST_RELEASE
 
 NO_MODELS = (
     "import sys; sys.modules.update(dict.fromkeys(['llama_cpp', 'ctranslate2', 'onnxruntime', 'piper']))"

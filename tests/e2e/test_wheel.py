@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.test_server import get
 from tests.support.paths import ROOT
+from tests.support.requests import get
 from tests.support.serving import game, real_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]

@@ -27,15 +27,13 @@ from backchat.recording.recorder import Recorder
 from backchat.recording.regression import rerun_settings
 from backchat.recording.replay import Replay
 from backchat.recording.rerun import rerun
-from tests.pipeline.test_duplex import Moshi
-from tests.server.npc.test_npc import ALE, MONTHS, SELL
 from tests.support import fakes
+from tests.support.fake_moshi import Moshi
 from tests.support.fakes import WORD_SECONDS, sound_of
-from tests.support.paths import FIXTURES
+from tests.support.paths import FIRST_RELEASE
+from tests.support.samples import ALE, MONTHS, SELL
 from tests.support.serving import fake_server, game
 from tests.support.virtual_time import in_virtual_time
-
-FIRST_RELEASE = FIXTURES / "recording-v1"
 
 
 @asynccontextmanager

@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-import os
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 import pytest
 import soundfile
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from backchat import load_settings
 from backchat.server.app import Server
@@ -39,22 +37,6 @@ PAUSE = """new Promise(resolve => {
 })"""
 
 expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser(question):
-    executable = shutil.which("chromium")
-    if not executable:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
-    arguments = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--use-fake-device-for-media-stream",
-        f"--use-file-for-fake-audio-capture={question}%noloop",
-        "--deny-permission-prompts",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=arguments)
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from websockets.exceptions import InvalidStatus
 
 from backchat import InputError
 from tests.clients.strict import realtime
-from tests.server.npc.test_npc import said
-from tests.server.test_server import get, status_of
 from tests.support.paths import ROOT
+from tests.support.requests import get, status_of
+from tests.support.samples import said
 from tests.support.serving import game, real_server
 
 TOKEN = {"additional_headers": {"Authorization": "Bearer sesame"}}

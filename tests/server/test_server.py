@@ -9,35 +9,20 @@ import subprocess
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from websockets.asyncio.client import connect
-from websockets.exceptions import InvalidStatus
 
 from backchat import InputError, load_settings
 from backchat.server.app import Server
 from backchat.server.npc import requests
 from backchat.server.npc.sheets import TAVERN, CharacterFile
 from backchat.server.plain import listening
-from tests.server.npc.test_npc import ALE, MONTHS, SELL, said
 from tests.support.fakes import sound_of
+from tests.support.requests import get, status_of
+from tests.support.samples import ALE, MONTHS, SELL, said
 from tests.support.serving import fake_server, game
 from tests.support.virtual_time import in_virtual_time
-
-
-async def get(server, path, **headers):
-    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
-        return await client.get(server.url.replace("ws", "http", 1) + path, headers=headers)
-
-
-async def status_of(url, **options):
-    try:
-        async with connect(url, proxy=None, **options):
-            return 101
-    except InvalidStatus as refusal:
-        return refusal.response.status_code
 
 
 def typed(kind, **fields):

@@ -12,20 +12,13 @@ from backchat.pipeline.actions import Call
 from backchat.pipeline.chat import alternating
 from backchat.pipeline.scheduling.deadline import WorkPriority
 from backchat.server.npc import schema
-from tests.pipeline.test_duplex import Moshi
 from tests.support import fakes
+from tests.support.fake_moshi import Moshi
 from tests.support.fakes import WORD_SECONDS, sound_of
 from tests.support.paths import FIXTURES, ROOT
+from tests.support.samples import ALE, MONTHS, SELL, said
 from tests.support.serving import fake_server, game
 from tests.support.virtual_time import in_virtual_time
-
-MONTHS = "January February March April May June July August September October November December"
-SELL = {"name": "sell", "parameters": {"type": "object", "properties": {"item": {"type": "string"}}}}
-ALE = Call("sell", '{"item":"ale"}')
-
-
-def said(memory):
-    return [entry.get("text") for entry in memory.get("entries", [])]
 
 
 def prompt(server, number=-1):

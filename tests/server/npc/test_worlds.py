@@ -17,8 +17,8 @@ from backchat.agent.messages.memory import Entry, Memory
 from backchat.agent.messages.merge import merged, with_known_ids
 from backchat.server.npc import persistence
 from backchat.server.store import open_store
-from tests.server.npc.test_npc import ALE, MONTHS, SELL, said
 from tests.support.paths import FIXTURES
+from tests.support.samples import ALE, MONTHS, SELL, said
 from tests.support.serving import fake_server, game
 
 

@@ -15,8 +15,8 @@ from backchat.errors import BackchatError
 from backchat.pipeline.actions import Call
 from tests.clients.faked import MONTHS, WEATHER, call, heard, said
 from tests.clients.strict import message, realtime
-from tests.pipeline.test_duplex import Moshi
 from tests.support import fakes
+from tests.support.fake_moshi import Moshi
 from tests.support.fakes import sound_of
 from tests.support.serving import fake_server
 from tests.support.virtual_time import in_virtual_time
