@@ -4,6 +4,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 LLAMA := $(shell sed -n 's/.*"\(llama-cpp-python==[0-9.]*\)".*/\1/p' pyproject.toml)
 EXTRAS := orpheus,moshi
+PYTEST := $(BIN)/pytest -q
+# Processes for the fast tier. Tests on real models run one at a time, since inference fills the cores.
+WORKERS ?= 2
+# ARGS may select tests of only one of a target's tiers, and pytest exits with 5 when it finds none.
+ALLOW_NONE := $(if $(ARGS),|| test $$? = 5)
 
 # Without BACKEND, whichever was installed last is kept.
 BACKEND ?= $(or $(patsubst .venv/backend-%,%,$(wildcard .venv/backend-*)),cpu)
@@ -19,7 +24,7 @@ ifndef FLAG_$(BACKEND)
 $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
-.PHONY: talk serve demo test test-slow test-wheel test-clients lint schema portaudio test-packages
+.PHONY: talk serve demo test test-fast test-integration test-slow test-wheel test-clients lint schema portaudio test-packages
 .PHONY: bench $(addprefix bench-,delay server soak recording manners generate orpheus gpu memory)
 
 talk: portaudio .venv/installed
@@ -31,17 +36,25 @@ serve: .venv/installed
 demo: .venv/installed
 	@$(BIN)/backchat demo $(ARGS)
 
-test: test-packages .venv/installed-torch
-	$(BIN)/pytest $(ARGS)
+# tests/support/tiers.py says which tests are in each tier.
+test: portaudio .venv/installed-dev
+	$(PYTEST) --tier fast -n $(WORKERS) --dist worksteal $(ARGS) $(ALLOW_NONE)
+	$(PYTEST) --tier smoke $(ARGS) $(ALLOW_NONE)
+
+test-fast: portaudio .venv/installed-dev
+	$(PYTEST) --tier fast -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-integration: test-packages .venv/installed-torch
+	$(PYTEST) --tier integration $(ARGS)
 
 test-slow: test-packages .venv/installed-torch
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) --tier slow $(ARGS)
 
 test-wheel: .venv/installed-dev
-	CMAKE_ARGS="$(FLAG_cpu)" $(BIN)/pytest -m slow tests/e2e/test_wheel.py -k 'not git' $(ARGS)
+	CMAKE_ARGS="$(FLAG_cpu)" $(PYTEST) --tier slow tests/e2e/test_wheel.py -k 'not git' $(ARGS)
 
 test-clients: .venv/installed-dev .venvs/agents/installed .venvs/pipecat/installed
-	$(BIN)/pytest tests/clients/frameworks.py $(ARGS)
+	$(PYTEST) tests/clients/frameworks.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -84,28 +97,32 @@ NEEDS_agents := openai-agents==0.28.0
 NEEDS_pipecat := 'pipecat-ai[whisper,piper,websocket,openai]==1.15.0' soxr soundfile
 .venvs/%/installed: | $(BIN)/pip
 	@$(PYTHON) -m venv .venvs/$*
-	@.venvs/$*/bin/python -m pip install --disable-pip-version-check $(NEEDS_$*) >&2
+	@scripts/logged $* "Installing $* into .venvs/$*" \
+		.venvs/$*/bin/python -m pip install --disable-pip-version-check $(NEEDS_$*)
 	@touch $@
 
 # pip's cache cannot tell one build of llama.cpp from another, so only the CPU's may use it.
 .venv/backend-%: | $(BIN)/pip
-	@echo "Installing llama.cpp for $*. Compiling takes some minutes; docs/install.md has prebuilt wheels." >&2
-	@CMAKE_ARGS="$(FLAG_$*) $$CMAKE_ARGS" $(PIP) --force-reinstall --no-deps $(if $(filter-out cpu,$*),--no-cache-dir) $(LLAMA) >&2
-	@$(if $(filter-out cpu,$*),$(BIN)/python -m pip uninstall --yes torch >&2 && $(PIP) 'torch<2.10' $(TORCH_$*) >&2)
+	@echo "Compiling llama.cpp takes about 8 minutes on two cores. docs/install.md has prebuilt wheels." >&2
+	@CMAKE_ARGS="$(FLAG_$*) $$CMAKE_ARGS" scripts/logged llama "Installing llama.cpp for $*" \
+		$(PIP) --force-reinstall --no-deps $(if $(filter-out cpu,$*),--no-cache-dir) $(LLAMA)
+	@$(if $(filter-out cpu,$*),scripts/logged torch "Installing torch for $*" \
+		sh -c "$(BIN)/python -m pip uninstall --yes torch && $(PIP) 'torch<2.10' $(TORCH_$*)")
 	@rm -f .venv/backend-*
 	@touch $@
 
 .venv/installed: pyproject.toml .venv/backend-$(BACKEND)
-	@$(PIP) --editable '.$(if $(filter-out cpu,$(BACKEND)),[$(EXTRAS)])' >&2
+	@scripts/logged backchat "Installing backchat and its dependencies" \
+		$(PIP) --editable '.$(if $(filter-out cpu,$(BACKEND)),[$(EXTRAS)])'
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	@$(PIP) --editable '.[dev]' >&2
+	@scripts/logged dev "Installing the development tools" $(PIP) --editable '.[dev]'
 	@touch $@
 
 # moshi's own pins would swap the torch that is here for several gigabytes of another.
 .venv/installed-torch: .venv/installed-dev
-	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0 >&2
-	@$(PIP) snac sentencepiece >&2
-	@$(PIP) --no-deps moshi==0.2.13 'bitsandbytes<0.50' >&2
+	@$(BIN)/python -c 'import torch' 2>/dev/null || scripts/logged torch "Installing torch" $(PIP) torch==2.13.0
+	@scripts/logged snac "Installing SNAC" $(PIP) snac sentencepiece
+	@scripts/logged moshi "Installing Moshi" $(PIP) --no-deps moshi==0.2.13 'bitsandbytes<0.50'
 	@touch $@

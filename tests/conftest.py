@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 from backchat.audio_io.audio import LISTENING_RATE
+from backchat.cli import app
 from backchat.config.settings import AsrSettings, LlmSettings, TtsSettings
 from backchat.engines.asr.whisper import files as whisper_files
 from backchat.engines.asr.whisper.recogniser import Whisper
@@ -145,6 +146,27 @@ def backchat(environment, tmp_path):
             cwd=tmp_path,
             env=environment | (env or {}),
         )
+
+    return run
+
+
+@pytest.fixture
+def backchat_in_process(tmp_path, tmp_path_factory, monkeypatch, capfd):
+    """Like `backchat`, without the seconds that a process takes to start, and with no model to be had."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BACKCHAT_RUNTIME_MODEL_DIR", str(tmp_path_factory.mktemp("no-models")))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["backchat", *map(str, arguments)])
+        capfd.readouterr()
+        try:
+            status = app.run()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return subprocess.CompletedProcess(sys.argv, status, *capfd.readouterr())
 
     return run
 

@@ -16,7 +16,9 @@ def test_it_calls_a_server_of_its_own_and_prints_the_figures(backchat):
 
 
 @pytest.mark.parametrize(("script", "names"), [("", "[[turn]]"), ('[[turn]]\nclip = "gone.wav"', "gone.wav")])
-def test_a_script_that_cannot_be_used_is_refused_before_any_model_loads(backchat, tmp_path, script, names):
+def test_a_script_that_cannot_be_used_is_refused_before_any_model_loads(
+    backchat_in_process, tmp_path, script, names
+):
     (tmp_path / "turns.toml").write_text(script)
-    result = backchat("bench", "--script", "turns.toml")
+    result = backchat_in_process("bench", "--script", "turns.toml")
     assert (result.returncode, names in result.stderr) == (2, True)

@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from tests.support.noises import noises
 from tests.support.paths import ROOT
 
 
+@pytest.mark.smoke
 def test_a_question_in_a_file_gets_a_spoken_answer_without_network_or_portaudio(
     backchat, question, whisper, tmp_path
 ):
@@ -87,49 +87,72 @@ def test_doctor_tries_every_model_even_after_one_fails(backchat):
     assert all(line in result.stdout for line in ("FAIL  llm", "ok    tts", "ok    asr", "Smart Turn"))
 
 
+def assert_one_line(result, folder, status, message):
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, result.stdout, list(folder.iterdir())) == (status, "", [])
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["talk", "--set", "llm.modle=x"], "Did you mean llm.model?"),
+        (["talk", "--set", "llm.model"], "KEY=VALUE"),
+        (["talk", "--config", "gone.toml"], "gone.toml"),
+        (["talk", "--input", "gone.wav"], "no audio file gone.wav"),
+        (["say", "👍", "--output", "a.wav"], "no words"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_model_loads(backchat_in_process, tmp_path, arguments, message):
+    assert_one_line(backchat_in_process(*arguments), tmp_path, 2, message)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["talk", "--set", "llm.modle=x"], 2, "Did you mean llm.model?"),
-        (["talk", "--set", "llm.model"], 2, "KEY=VALUE"),
-        (["talk", "--config", "gone.toml"], 2, "gone.toml"),
-        (["talk", "--input", "gone.wav"], 2, "no audio file gone.wav"),
-        (["talk", "--type", "--output", "a.wav", "--set", f"agent.instructions={'a b ' * 1500}"], 2, "agent.instructions"),
-        (["say", "👍", "--output", "a.wav"], 2, "no words"),
+        pytest.param(["talk", "--type", "--output", "a.wav", "--set", f"agent.instructions={'a b ' * 1500}"], 2, "agent.instructions"),
         pytest.param(["talk"], 1, "apt install libportaudio2", marks=pytest.mark.skipif(sys.platform != "linux", reason="bundled")),
     ],
 )  # fmt: skip
 def test_a_foreseeable_failure_is_one_line(backchat, tmp_path, arguments, status, message):
-    result = backchat(*arguments, before=NO_PORTAUDIO)
-    [line] = result.stderr.splitlines()
-    assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (status, "", [])
-    assert message in line
+    assert_one_line(backchat(*arguments, before=NO_PORTAUDIO), tmp_path, status, message)
+
+
+CTRL_C_WHEN = """
+import os, signal, sys
+pressed = []
+def press(event, arguments):
+    if not pressed and ({condition}):
+        pressed.append(True)
+        os.kill(os.getpid(), signal.SIGINT)
+sys.addaudithook(press)
+"""
+STARTUP_MOMENTS = {
+    "importing the command line": 'event == "import" and arguments[0] == "typer"',
+    "importing numpy": 'event == "import" and arguments[0] == "numpy"',
+    "importing llama.cpp": 'event == "import" and arguments[0].startswith("llama_cpp")',
+    "loading the models": 'event.startswith("_thread.start") and "backchat-piper" in repr(arguments[0])',
+}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-@pytest.mark.parametrize("moment", [0.3, 1.0, 1.8, "reply.started"])
-def test_ctrl_c_ends_it_quietly_and_keeps_the_output_whole(environment, question, tmp_path, moment):
-    command = [
-        sys.executable,
-        "-m",
-        "backchat",
-        "talk",
-        "--json",
-        "--input",
-        question,
-        "--output",
-        tmp_path / "a.wav",
-    ]
+@pytest.mark.parametrize("moment", STARTUP_MOMENTS)
+def test_ctrl_c_during_startup_ends_it_quietly(backchat, question, moment):
+    before = CTRL_C_WHEN.format(condition=STARTUP_MOMENTS[moment])
+    result = backchat("talk", "--json", "--input", question, "--output", "a.wav", before=before)
+    assert (result.stderr, result.returncode) == ("", 130)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_during_a_reply_ends_it_quietly_and_keeps_the_output_whole(environment, question, tmp_path):
+    command = [sys.executable, "-m", "backchat", "talk", "--json", "--input", question, "--output", "a.wav"]
     with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as program:
-        if moment == "reply.started":
-            assert any(moment in line for line in program.stdout)
-        else:
-            time.sleep(moment)
+        assert any("reply.started" in line for line in program.stdout)
         program.send_signal(signal.SIGINT)
         assert (program.communicate()[1], program.returncode) == ("", 130)
-    assert moment != "reply.started" or soundfile.info(tmp_path / "a.wav").duration > 2
+    assert soundfile.info(tmp_path / "a.wav").duration > 2
 
 
 @pytest.mark.parametrize(

@@ -58,15 +58,15 @@ def test_a_talk_that_is_killed_replays_to_its_last_second_and_reruns(
     assert "same  What is the capital of France?" in table
 
 
-def test_parts_and_changed_settings(backchat):
+def test_parts_and_changed_settings(backchat_in_process):
     logged = [json.loads(line) for line in (FIRST_RELEASE / "events.jsonl").read_text().splitlines()]
-    part = backchat("replay", FIRST_RELEASE, "--json", "--from", "3", "--to", "0:05")
+    part = backchat_in_process("replay", FIRST_RELEASE, "--json", "--from", "3", "--to", "0:05")
     assert [json.loads(line)["t"] for line in part.stdout.splitlines()] == [
         e["t"] for e in logged if 3 <= e["t"] <= 5
     ]
-    changed = backchat("replay", FIRST_RELEASE, "--json", "--set", "turn.min_wait=1.2")
+    changed = backchat_in_process("replay", FIRST_RELEASE, "--json", "--set", "turn.min_wait=1.2")
     assert changed.returncode == 1 and "recorded: " in changed.stderr and "replayed: " in changed.stderr
-    nothing = backchat("replay", FIRST_RELEASE.parent)
+    nothing = backchat_in_process("replay", FIRST_RELEASE.parent)
     assert (nothing.returncode, "recording-v1" in nothing.stderr) == (2, True)
 
 

@@ -35,6 +35,7 @@ async def sdk(url):
             yield client
 
 
+@pytest.mark.smoke
 async def test_a_spoken_turn(served, voice, whisper):
     async with sdk(served) as client:
         await client.update(audio={"output": {"voice": "marin"}})

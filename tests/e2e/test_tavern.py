@@ -12,9 +12,25 @@ import pytest
 from backchat.audio_io import pcm
 from backchat.pipeline.text.word_errors import words_of
 from backchat.pipeline.voice.visemes import VISEMES
+from tests.support.samples import said
 from tests.support.serving import game, real_server
 
 STORY = "Long ago, when the river ran backwards, a miller lost his hat. He walked for nine days to find it."
+
+
+@pytest.mark.smoke
+async def test_a_character_answers_a_spoken_question_and_remembers_it(served, speak, whisper):
+    async with game(served) as g:
+        await g.send("session.open", sample_rate=16000)
+        await g.open("guide", instructions="You answer in one short sentence.")
+        await g.send("player.listen", npc="guide", stream=1, sample_rate=16000)
+        await g.speak(1, speak("What is the capital of France?"), quiet=2, live=False)
+        turn, done = await g.next("user.turn"), await g.next("reply.done")
+        memory = await g.memory("guide")
+    assert turn["text"] == "What is the capital of France?"
+    assert "Paris" in done["heard"] and "Paris" in whisper.read(pcm.decode(g.audio[done["reply"]], "pcm16"))
+    assert said(memory) == [turn["text"], done["heard"]]
+    assert g.all("reply.visemes") and not g.all("error")
 
 
 @pytest.mark.slow
