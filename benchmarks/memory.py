@@ -82,7 +82,12 @@ async def _use(stages, overrides, estimate_only):
     from backchat.pipeline.scheduling.deadline import Deadline
 
     async with open_loader(load_settings(overrides), lambda _: None) as loader:
-        plan = await loader.budget(*stages)
+        kinds = ["tts" if stage == "backbone" else stage for stage in stages] + ["turn"] * ("asr" in stages)
+        if "backbone" in stages:
+            from backchat.engines.tts.orpheus.spec import BACKBONE
+
+            loader.use("tts", BACKBONE)
+        plan = await loader.budget(*kinds)
         if estimate_only:
             print(sum(plan.totals.values()))
             return
@@ -96,7 +101,7 @@ async def _use(stages, overrides, estimate_only):
             for name in voices.names if plan.settings.tts.engine != "orpheus" else []:
                 await render_line(voices.get(name), SENTENCE, 16_000)
         if "backbone" in stages:
-            async with aclosing((await loader.orpheus_backbone()).frames(SENTENCE, Deadline.now())) as frames:
+            async with aclosing((await loader.load("tts")).frames(SENTENCE, Deadline.now())) as frames:
                 await anext(frames)
         if "asr" in stages:
             input_engines, noise = (

@@ -22,7 +22,7 @@ import soundfile
 from backchat import Audio, events, load_settings
 from backchat.api.conversation import open_conversation
 from backchat.assembly.loader import open_loader
-from backchat.assembly.needs import fetchers
+from backchat.assembly.requirements import fetchers
 from backchat.audio_io.files import FILE_RATE, VirtualLoudspeaker
 from backchat.cli.demo import CALLER_VOICE, Caller
 from backchat.config.settings import TtsSettings
@@ -67,7 +67,7 @@ async def converse(settings, script):
     caller, played, results = Caller(), [], []
     async with open_loader(settings, print) as loader:
         engines = await loader.engines()
-        voice = await loader.piper(TtsSettings(voice=CALLER_VOICE))
+        voice = await loader.caller_voice(TtsSettings(voice=CALLER_VOICE))
         clips = (
             list(plain_clips(script))
             if script

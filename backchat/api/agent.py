@@ -8,6 +8,7 @@ from pathlib import Path
 from backchat.agent.runtime.engines import Engines
 from backchat.agent.runtime.tools import Tool, Toolbox
 from backchat.api.conversation import Conversation, open_conversation
+from backchat.api.instances import instance_specs
 from backchat.api.loaded import Loaded
 from backchat.assembly.loader import Loader
 from backchat.audio_io.routing import Route
@@ -23,15 +24,28 @@ from backchat.recording.recorder import Recorder
 class Agent(Loaded[Engines]):
     """`async with Agent()` loads the models, downloading them the first time, and frees them afterwards.
 
+    `voice`, `recogniser` and `llm` are your own engines, in place of the configured ones. They need
+    `speak(text)`, `transcribe(audio)` and `generate(messages)`: see docs/engines.md. `llm` may also be an
+    open `backchat.Llm`. You close what you pass.
+
     `on_notice` is told of the models' fallbacks and troubles, on any thread; by default they are logged.
     """
 
     def __init__(
-        self, settings: Settings | None = None, *, on_notice: Callable[[str], None] | None = None
+        self,
+        settings: Settings | None = None,
+        *,
+        voice: object = None,
+        recogniser: object = None,
+        llm: object = None,
+        on_notice: Callable[[str], None] | None = None,
     ) -> None:
         super().__init__(settings or load_settings(), on_notice)
+        self._own_engines = instance_specs(self._settings, voice=voice, recogniser=recogniser, llm=llm)
 
     async def _load(self, loader: Loader) -> Engines:
+        for kind, spec in self._own_engines.items():
+            loader.use(kind, spec)
         return await loader.engines()
 
     def talk(

@@ -8,6 +8,7 @@ from backchat.assembly.loader import Loader
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
 from backchat.engines.tts.orpheus.backbone import Backbone
+from backchat.engines.tts.orpheus.spec import BACKBONE
 from backchat.pipeline.scheduling.deadline import Deadline
 
 
@@ -20,7 +21,9 @@ class Orpheus(Loaded[Backbone]):
         super().__init__(settings or load_settings(preset="gpu"), on_notice)
 
     async def _load(self, loader: Loader) -> Backbone:
-        return await loader.orpheus_backbone()
+        loader.use("tts", BACKBONE)
+        backbone: Backbone = await loader.load("tts")
+        return backbone
 
     async def frames(self, text: str) -> AsyncGenerator[tuple[int, ...], None]:
         """Frames of seven codes from 0 to 4095, each for 2,048 samples at 24 kHz.

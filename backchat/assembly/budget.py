@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from backchat.assembly.estimate import Need
 from backchat.config.loading import value_in, with_values
 from backchat.config.settings import Settings
 from backchat.engines import free_memory
+from backchat.engines.memory_use import MAIN, MemoryUse
 from backchat.errors import BackchatError, InputError
 
 SHORTEST_CONTEXT = {"llm": 512, "tts": 1024}
@@ -25,17 +25,19 @@ class OverSetBudget(OverBudget, InputError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
+    """Settings with the memory that they take in each pool, and what was lowered to get them."""
+
     settings: Settings
-    needs: Sequence[Need]
+    uses: Sequence[MemoryUse]
     limits: Mapping[str, float]
     changes: Sequence[str] = ()
 
     @property
     def totals(self) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
-        for need in self.needs:
-            totals[need.pool] += need.size.total
+        for use in self.uses:
+            totals[use.pool] += use.size.total
         return totals
 
     @property
@@ -54,8 +56,7 @@ class Plan:
 
         rows = [f"{'MB':<24}{'device':<7}{'weights':>10}{'cache':>10}{'buffers':>10}{'total':>10}"]
         rows += [
-            row(n.name, n.pool, n.size.weights, n.size.cache, n.size.buffers, n.size.total)
-            for n in self.needs
+            row(n.name, n.pool, n.size.weights, n.size.cache, n.size.buffers, n.size.total) for n in self.uses
         ]
         for pool, total in self.totals.items():
             rows += [
@@ -66,9 +67,12 @@ class Plan:
 
 
 def fit(
-    settings: Settings, estimate: Callable[[Settings], Sequence[Need]], loaded: Sequence[Need] = ()
-) -> Plan:
-    """`loaded` are in memory already: they count against a set limit, and are no longer among the free."""
+    settings: Settings, estimate: Callable[[Settings], Sequence[MemoryUse]], loaded: Sequence[MemoryUse] = ()
+) -> MemoryPlan:
+    """Lower `settings` until their estimate fits, or raise `OverBudget`.
+
+    `loaded` are in memory already: they count against a set limit, and are added back to the free memory.
+    """
     given = settings.runtime.max_memory_gb
 
     @cache
@@ -79,11 +83,11 @@ def fit(
             else free_memory.free_in(pool) + sum(n.size.total for n in loaded if n.pool == pool)
         )
 
-    def plan_with(values: Mapping[str, Any]) -> Plan:
+    def plan_with(values: Mapping[str, Any]) -> MemoryPlan:
         changed = with_values(settings, values)
-        needs = [*loaded, *(need for need in estimate(changed) if need not in loaded)]
+        uses = [*loaded, *(use for use in estimate(changed) if use not in loaded)]
         changes = [f"{key} from {value_in(settings, key)} to {value}" for key, value in values.items()]
-        return Plan(changed, needs, {need.pool: limit(need.pool) for need in needs}, changes)
+        return MemoryPlan(changed, uses, {use.pool: limit(use.pool) for use in uses}, changes)
 
     values: dict[str, Any] = {}
     plan = plan_with(values)
@@ -109,7 +113,7 @@ def fit(
 
 
 def _steps(settings: Settings) -> Iterator[dict[str, Any]]:
-    """From the least missed to the most."""
+    """The ways to save memory, with the least harmful first."""
     sections = {"llm": settings.llm, "tts": settings.tts}
     for name, section in sections.items():
         for chunk in _halves(section.prefill_chunk or 512, SMALLEST_CHUNK):
@@ -130,8 +134,8 @@ def _steps(settings: Settings) -> Iterator[dict[str, Any]]:
     yield {"llm.cache_mb": 0}
     for name, section in sections.items():
         # The instructions and a turn must still fit beside the longest reply.
-        talk = settings.llm.max_tokens + len(settings.agent.instructions) // 3 + 256 if name == "llm" else 0
-        shortest = max(SHORTEST_CONTEXT[name], -(-talk // 256) * 256)
+        needed = settings.llm.max_tokens + len(settings.agent.instructions) // 3 + 256 if name == "llm" else 0
+        shortest = max(SHORTEST_CONTEXT[name], -(-needed // 256) * 256)
         yield from ({f"{name}.context": context} for context in _halves(section.context, shortest))
 
 
@@ -141,16 +145,14 @@ def _halves(value: int, least: int) -> Iterator[int]:
         yield value
 
 
-def _refusal(plan: Plan) -> str:
+def _refusal(plan: MemoryPlan) -> str:
     tried = f", even after lowering {', '.join(plan.changes)}" if plan.changes else ""
     advice = (
         "Raise it"
         if plan.settings.runtime.max_memory_gb
         else "Close other programs, set runtime.max_memory_gb to try anyway"
     )
-    on_gpu = any(
-        pool != free_memory.MAIN and total > plan.limits[pool] for pool, total in plan.totals.items()
-    )
+    on_gpu = any(pool != MAIN and total > plan.limits[pool] for pool, total in plan.totals.items())
     return (
         f"the models do not fit in {plan.source}{tried}:\n{plan.table()}\n"
         f"{advice}, {'lower llm.gpu_layers or tts.gpu_layers, ' * on_gpu}or name smaller models."

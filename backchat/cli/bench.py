@@ -93,7 +93,7 @@ def _read(script: Path) -> list[caller.Turn]:
 
 async def _speak(lines: Sequence[str], settings: Settings, folder: Path) -> list[caller.Turn]:
     async with open_loader(settings, notify) as loader:
-        voice = await loader.piper(TtsSettings(voice=CALLER_VOICE, seed=1))
+        voice = await loader.caller_voice(TtsSettings(voice=CALLER_VOICE, seed=1))
         for number, line in enumerate(lines):
             soundfile.write(folder / f"{number}.wav", await _with_pause(voice, line.lstrip("!")), caller.RATE)
     return [

@@ -75,7 +75,7 @@ async def demo(settings: Settings, output_file: Path, *, as_json: bool) -> int:
     played: list[Samples] = []
     async with open_loader(settings, notify) as loader:
         engines = await loader.engines()
-        voice = await loader.piper(TtsSettings(voice=CALLER_VOICE, seed=settings.tts.seed))
+        voice = await loader.caller_voice(TtsSettings(voice=CALLER_VOICE, seed=settings.tts.seed))
         lines = [(await render_line(voice, text, FILE_RATE), interrupts) for text, interrupts in SCRIPT]
         devices = nullcontext((caller, VirtualLoudspeaker(played.append)))
         async with (

@@ -11,13 +11,14 @@ import numpy as np
 
 from backchat.agent.runtime.engines import InputEngines
 from backchat.assembly.budget import OverBudget
-from backchat.assembly.estimate import stages_of
 from backchat.assembly.loader import Loader, open_loader
 from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, rms, silence
 from backchat.audio_io.portaudio import Device, Direction, find_device, list_devices
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.cli.display import notify
+from backchat.cli.executor import abandon_threads_at_exit
 from backchat.config.settings import Settings, TtsSettings
+from backchat.engines.registry import kinds_used
 from backchat.errors import BackchatError, InputError, first_cause
 from backchat.pipeline.chat import Message
 from backchat.pipeline.interfaces import DUPLEX_FRAME, DUPLEX_RATE, ForcedFrame
@@ -33,6 +34,7 @@ ANSWER_SECONDS = 5
 
 
 async def doctor(settings: Settings) -> int:
+    abandon_threads_at_exit()
     print(f"backchat {version('backchat')}, Python {platform.python_version()}, {platform.platform()}")
     async with open_loader(settings, notify) as loader:
         checkup = _Checkup(settings, loader)
@@ -93,7 +95,7 @@ class _Checkup:
 
     async def memory(self) -> str:
         try:
-            plan = await self._loader.budget(*stages_of(self._settings))
+            plan = await self._loader.budget(*kinds_used(self._settings))
         except OverBudget:
             self.over_budget = True
             raise
@@ -129,7 +131,8 @@ class _Checkup:
 
     async def input_engines(self) -> str:
         self._input_engines = await self._loader.input_engines()
-        loaded = f"Whisper, Silero and {'Smart Turn' if self._input_engines.turn_model else 'no turn model'}"
+        turn_model = "Smart Turn" if self._input_engines.turn_model else "no turn model"
+        loaded = f"{self._input_engines.recogniser}, Silero and {turn_model}"
         if self._spoken is None or self._settings.asr.language != "en":
             return f"{loaded}: loaded, with no sentence in this language to try"
         return f"{loaded}: {await self._transcribe(self._spoken, SENTENCE, 'tts.model')}"
@@ -138,7 +141,7 @@ class _Checkup:
         """Chained, Moshi is made to say a sentence. Alone, it is asked a question and says its own."""
         model, settings = await self._loader.duplex(), self._settings
         alone = settings.duplex.mode == "alone"
-        voice = await self._loader.piper(TtsSettings(seed=settings.tts.seed))
+        voice = await self._loader.caller_voice(TtsSettings(seed=settings.tts.seed))
         line = await render_line(voice, QUESTION if alone else SENTENCE, DUPLEX_RATE)
         padding = silence((ANSWER_SECONDS if alone else 1) * DUPLEX_RATE)
         given = Framer(DUPLEX_FRAME).cut(np.concatenate([line.samples, padding]))
@@ -158,7 +161,7 @@ class _Checkup:
         said = Audio(np.concatenate([frame.samples for frame in frames]), DUPLEX_RATE)
         return f"{timing}; {await self._transcribe(said, expected, 'duplex.model', timing)}"
 
-    async def _transcribe(self, audio: Audio, expected: str, suspect: str, so_far: str = "Whisper") -> str:
+    async def _transcribe(self, audio: Audio, expected: str, suspect: str, so_far: str = "") -> str:
         input_engines = self._input_engines or await self._loader.input_engines()
         samples = np.pad(audio.resampled(LISTENING_RATE).samples, LISTENING_RATE // 3)
         began = time.perf_counter()
@@ -167,7 +170,9 @@ class _Checkup:
         took = f"{(time.perf_counter() - began) * 1000:.0f} ms"
         result = f"{errors} word errors in {count} words, transcribed in {took} as {heard!r}"
         if errors > MAX_WRONG * count:
-            raise BackchatError(f"{so_far}: {result}. Check {suspect} and asr.model.")
+            raise BackchatError(
+                f"{so_far or input_engines.recogniser}: {result}. Check {suspect} and asr.model."
+            )
         return result
 
 

@@ -5,9 +5,12 @@ from typing import Literal
 
 from rich.filesize import decimal
 
-from backchat.assembly.needs import check, fetchers, size_of, with_voices
+from backchat.assembly.requirements import check, fetchers, specs_for, with_voices
 from backchat.cli.display import notify
 from backchat.config.settings import Settings
+from backchat.engines.memory_use import size_of
+from backchat.engines.registry import kinds_used
+from backchat.engines.spec import LoadContext
 from backchat.engines.store import HubError, ModelStore, NotFetched
 from backchat.errors import BackchatError
 from backchat.server.npc.sheets import CharacterFile
@@ -19,19 +22,21 @@ async def show_models(settings: Settings, mode: Literal["pull", "look"]) -> None
         settings = with_voices(settings, CharacterFile.read(settings.server.characters).voices)
     store = ModelStore(settings.runtime.model_dir, notify, mode)
     if mode == "pull":
+        # The recogniser's device is not checked: its files are the same for any device.
+        specs = specs_for(settings, [kind for kind in kinds_used(settings) if kind != "asr"])
         try:
-            await in_thread(partial(check, settings, store, voice=True, duplex=True))
+            await in_thread(partial(check, specs, LoadContext(settings, store)))
         except HubError:
             raise
         except BackchatError as error:
             # They may be wanted for another machine.
             notify(f"these models will not run here as it is: {error}")
-    for stage, fetch in fetchers(settings, store).items():
+    for row, fetch in fetchers(settings, store).items():
         try:
             path = await in_thread(fetch)
         except NotFetched as missing:
-            print(f"{stage:<6} {'missing':>9}  {missing}")
+            print(f"{row:<6} {'missing':>9}  {missing}")
         else:
-            print(f"{stage:<6} {decimal(size_of(path)):>9}  {path}" if path else f"{stage:<6} {'none':>9}")
+            print(f"{row:<6} {decimal(size_of(path)):>9}  {path}" if path else f"{row:<6} {'none':>9}")
     if mode == "pull":
         await in_thread(store.make_portable)

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from backchat.config.engine_table import TABLES
 from backchat.config.settings import Settings
 from backchat.errors import InputError, suggest
 
@@ -172,5 +173,9 @@ def _explain(problem: ErrorDetails, given: dict[str, _Given]) -> str:
         return reason
     item = given[key]
     shown = "" if key in SECRETS else f" {item.value!r}"
-    choices = typing.get_args(FIELDS[key].annotation) if problem["type"] == "literal_error" else ()
+    choices = _choices(key) if problem["type"] == "literal_error" else ()
     return f"wrong value{shown} for {key}{item.source}: {reason}.{suggest(str(item.value).lower(), choices)}"
+
+
+def _choices(key: str) -> list[str]:
+    return TABLES[key].names() if key in TABLES else list(typing.get_args(FIELDS[key].annotation))

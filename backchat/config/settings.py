@@ -17,6 +17,9 @@ from pydantic import (
     SecretStr,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
+
+from backchat.config.engine_table import RECOGNISERS, VOICES, EngineTable
 
 
 def _split_names(value: Any) -> Any:
@@ -51,6 +54,19 @@ def _on_or_off(value: Any) -> Any:
     return {"true": "on", "false": "off"}.get(str(value).lower(), value)
 
 
+def _engine_in(table: EngineTable) -> BeforeValidator:
+    """Refuses a name with the error of a `Literal`, whose choices here depend on what is installed."""
+
+    def check(name: Any) -> Any:
+        if name not in table:
+            *others, last = map(repr, table.names())
+            expected = f"{', '.join(others)} or {last}" if others else last
+            raise PydanticKnownError("literal_error", {"expected": expected})
+        return name
+
+    return BeforeValidator(check)
+
+
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 Device = Annotated[str, AfterValidator(_device)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
@@ -74,6 +90,7 @@ class AgentSettings(Section):
 
 
 class AsrSettings(Section):
+    engine: Annotated[str, _engine_in(RECOGNISERS)] = "whisper"
     model: str | None = None
     language: Annotated[str, AfterValidator(_primary_language)] = "en"
     hints: Names = ()
@@ -159,7 +176,7 @@ class LlmSettings(LlamaSettings):
 class TtsSettings(LlamaSettings):
     section = "tts"
 
-    engine: Literal["piper", "orpheus", "moss"] = "piper"
+    engine: Annotated[str, _engine_in(VOICES)] = "piper"
     model: str | None = None
     voice: str | None = None
     voices: Names = ()
@@ -173,12 +190,11 @@ class TtsSettings(LlamaSettings):
 
     @model_validator(mode="after")
     def _engine_can_do_it(self) -> Self:
-        if self.engine == "orpheus" and self.speed != 1:
-            raise ValueError("tts.speed works only with Piper; a higher tts.temperature hurries Orpheus")
-        if self.engine == "moss" and self.speed != 1:
-            raise ValueError("tts.speed works only with Piper")
-        if self.engine == "piper" and self.device.startswith("gpu"):
-            raise ValueError("tts.device cannot be a GPU, since Piper runs only on the CPU")
+        if engine := VOICES.built_in.get(self.engine):
+            if engine.speed_error and self.speed != 1:
+                raise ValueError(engine.speed_error)
+            if engine.gpu_error and self.device.startswith("gpu"):
+                raise ValueError(engine.gpu_error)
         return self
 
 

@@ -7,33 +7,23 @@ from pathlib import Path
 
 import psutil
 
-from backchat.engines.llm.llama import library
-
-MAIN = "cpu"
+from backchat.engines.memory_use import MAIN
 
 # For each version of cgroups: where it is mounted, its limit and usage, and the usage that is only cache.
 _V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _V2 = "sys/fs/cgroup", "memory.max", "memory.current", ""
 
 
-def llama_pool(gpu: int | None) -> str:
-    """The memory that this GPU draws on. Apple's and integrated ones share the main memory."""
-    has_own = gpu is not None and sys.platform != "darwin" and gpu < len(library.free_bytes())
-    return f"gpu:{gpu}" if has_own else MAIN
-
-
-def torch_pool(device: str) -> str:
-    return device.replace("cuda", "gpu") if device.startswith("cuda") else MAIN
-
-
 def free_in(pool: str) -> float:
-    """Endless, for a GPU that only CTranslate2 can see, since it does not tell."""
+    """The free bytes in a pool. Infinite for a GPU that only CTranslate2 sees, since it cannot tell."""
     if pool == MAIN:
         memory = psutil.virtual_memory()
         if sys.platform == "darwin":
-            # Its figure leaves out recently read files, and all that it would compress to make room.
+            # macOS's figure leaves out recently read files, and all that it would compress to make room.
             return max(memory.available, memory.total / 2)
         return min([memory.available, *cgroup_room(Path("/"))])
+    from backchat.engines.llm.llama import library
+
     number, free = int(pool.partition(":")[2]), library.free_bytes()
     if number < len(free):
         return free[number]
@@ -44,7 +34,7 @@ def free_in(pool: str) -> float:
 
 
 def cgroup_room(root: Path) -> Iterator[int]:
-    """What each Linux control group around this process still allows. Cached files give way, so are free."""
+    """What each Linux control group around this process still allows. Cached files count as free."""
     try:
         memberships = (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines()
     except OSError:

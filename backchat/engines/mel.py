@@ -3,7 +3,6 @@
 from functools import cache
 
 import numpy as np
-from faster_whisper.feature_extractor import FeatureExtractor
 from numpy.lib.stride_tricks import sliding_window_view
 
 from backchat.audio_io.audio import LISTENING_RATE, Samples
@@ -15,7 +14,17 @@ FRAMES_PER_SECOND = LISTENING_RATE // HOP
 
 @cache
 def _filters(bands: int) -> Samples:
-    return np.asarray(FeatureExtractor.get_mel_filters(LISTENING_RATE, WINDOW, bands), np.float32)
+    """Triangles of equal area on Slaney's mel scale, which is linear up to 1 kHz and logarithmic above.
+
+    faster-whisper has the same, but importing it loads CTranslate2 and FFmpeg.
+    """
+    mels_per_log = 27 / np.log(6.4)
+    mels = np.linspace(0, 15 + mels_per_log * np.log(LISTENING_RATE / 2 / 1000), bands + 2)
+    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) / mels_per_log))[:, np.newaxis]
+    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = np.fft.rfftfreq(WINDOW, 1 / LISTENING_RATE)
+    triangles = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(min=0)
+    return np.asarray(triangles * 2 / (high - low), np.float32)
 
 
 def log_mel(samples: Samples, bands: int, frames: int) -> Samples:

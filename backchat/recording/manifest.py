@@ -33,7 +33,7 @@ HARMLESS = (
 CHOOSING_MODELS = (
     {f"{section}.model" for section in ("asr", "turn", "llm", "tts", "duplex")}
     | {"llm.url", "llm.config", "llm.precision", "duplex.mode"}
-    | {"tts.engine", "tts.voice", "tts.voices", "tts.codec"}
+    | {"asr.engine", "tts.engine", "tts.voice", "tts.voices", "tts.codec"}
 )
 
 

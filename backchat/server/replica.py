@@ -13,6 +13,7 @@ from ray._private.worker import global_worker
 from ray.serve.metrics import Gauge
 from starlette.applications import Starlette
 
+from backchat.config.engine_table import VOICES
 from backchat.config.loading import given_in, load_settings
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError
@@ -117,5 +118,6 @@ def gpus_for(settings: Settings) -> float:
     if settings.ray.gpus is not None:
         return settings.ray.gpus
     devices = [value for key, value in given_in(settings).items() if key.endswith("device")]
-    is_heavy = settings.tts.engine != "piper" or settings.duplex.mode != "off"
+    voice = VOICES.built_in.get(settings.tts.engine)
+    is_heavy = (voice is not None and voice.needs_gpu) or settings.duplex.mode != "off"
     return float(is_heavy or any(device != "cpu" for device in devices))

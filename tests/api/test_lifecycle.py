@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import backchat
-from backchat.assembly import loader
+from backchat.engines.asr.whisper import spec
 
 
 def our_threads():
@@ -45,14 +45,14 @@ def test_llama_cpps_threads_do_not_spin_for_long_on_a_core_that_a_game_needs(giv
 
 
 async def test_cancelling_while_a_model_loads_closes_it_and_the_others(real_models, monkeypatch):
-    loading, release, whisper = threading.Event(), threading.Event(), loader.Whisper
+    loading, release, whisper = threading.Event(), threading.Event(), spec.Whisper
 
     def slow_whisper(*arguments):
         loading.set()
         release.wait()
         return whisper(*arguments)
 
-    monkeypatch.setattr(loader, "Whisper", slow_whisper)
+    monkeypatch.setattr(spec, "Whisper", slow_whisper)
     before = our_threads()
     starting = asyncio.create_task(backchat.Agent(backchat.load_settings(real_models)).__aenter__())
     await asyncio.to_thread(loading.wait)

@@ -4,6 +4,7 @@ import itertools
 import re
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,15 +14,15 @@ from hypothesis import strategies as st
 
 from backchat import InputError, Llm, load_settings
 from backchat.assembly.budget import OverBudget, fit
-from backchat.assembly.estimate import estimate
-from backchat.assembly.files import Files
 from backchat.assembly.loader import open_loader
+from backchat.assembly.requirements import estimate, specs_for
 from backchat.config.settings import LlmSettings
 from backchat.engines import free_memory, placement
 from backchat.engines.llm.llama import library
 from backchat.engines.llm.llama.footprint import footprints
 from backchat.engines.llm.llama.header import read_header
 from backchat.engines.llm.llama.native import Context, Model, Run
+from backchat.engines.spec import LoadContext
 from benchmarks import memory
 from tests.support import tiny_gguf
 
@@ -30,8 +31,8 @@ from tests.support import tiny_gguf
 def plan_for(smol_gguf, store):
     def plan_for(overrides):
         chosen = load_settings({"llm.model": smol_gguf, "llm.device": "cpu"} | overrides)
-        files = Files(chosen, store)
-        return fit(chosen, lambda tried: estimate(tried, files, ["llm"]))
+        specs, context = specs_for(chosen, ["llm"]), LoadContext(chosen, store)
+        return fit(chosen, lambda tried: estimate(specs, replace(context, settings=tried)))
 
     return plan_for
 

@@ -8,8 +8,9 @@ import pytest
 import soundfile
 
 from backchat import Agent, BackchatError, load_settings
-from backchat.assembly import needs
+from backchat.assembly import requirements
 from backchat.engines import placement
+from backchat.engines.spec import LoadContext
 from backchat.engines.store import ModelStore, NotFetched
 from tests.support import tiny_gguf
 from tests.support.commands import NO_NETWORK, events_of, read
@@ -103,7 +104,7 @@ def test_doctor_hears_that_random_weights_are_not_speech_and_that_mimi_is(tiny, 
 @pytest.mark.parametrize("preset", ["gpu", "duplex", "chain"])
 def test_doctor_passes_on_the_real_weights(preset, backchat):
     try:
-        for stage, fetch in needs.fetchers(
+        for stage, fetch in requirements.fetchers(
             load_settings(preset=preset), ModelStore(None, print, "look")
         ).items():
             if stage not in ("llm", "turn"):
@@ -137,10 +138,13 @@ def test_models_that_will_not_fit_are_refused_with_their_sizes(store, monkeypatc
     )
     monkeypatch.setattr(placement, "memory_of", lambda _: 24e9)
     on_cpu = {"tts.device": "cpu", "duplex.device": "cpu"}
-    needs.check(load_settings(on_cpu, preset="chain"), store, voice=True, duplex=True)
+
+    def check(overrides):
+        settings = load_settings(overrides, preset="chain")
+        requirements.check(requirements.specs_for(settings), LoadContext(settings, store))
+
+    check(on_cpu)
     with pytest.raises(
         BackchatError, match="Moshi needs 22.1 GB and Orpheus needs 2.6 GB, but cpu has 24.0 GB"
     ):
-        needs.check(
-            load_settings(on_cpu | {"duplex.slots": 4}, preset="chain"), store, voice=True, duplex=True
-        )
+        check(on_cpu | {"duplex.slots": 4})

@@ -11,7 +11,16 @@ from typing import Any, NoReturn
 
 import httpx
 
-from backchat.config.settings import LlmSettings
+from backchat.config.settings import LlmSettings, Settings
+from backchat.engines.llm.openai_format import (
+    InvalidCall,
+    chat_messages,
+    checked_call,
+    estimate_tokens,
+    started,
+    tool_list,
+)
+from backchat.engines.spec import Fetchers, LlmSpec, LoadContext
 from backchat.errors import BackchatError, InputError, PromptTooLong, suggest
 from backchat.pipeline.actions import Action, Call, callable_now
 from backchat.pipeline.chat import (
@@ -21,7 +30,6 @@ from backchat.pipeline.chat import (
     Message,
     TextOrChat,
     Usage,
-    alternating,
     check_room,
 )
 from backchat.pipeline.scheduling.deadline import Deadline
@@ -29,12 +37,10 @@ from backchat.pipeline.scheduling.deadline import Deadline
 # A server may have to load its model before the first token.
 TIMEOUT = httpx.Timeout(120, connect=5)
 _CONTEXT_FULL = re.compile(r"context[ _](?:length|size|window)")
-NO_RESULT = "No result yet."
-"""The API demands an answer to every call."""
 
 
 @dataclass
-class _Draft:
+class _PartialCall:
     """A call that is still arriving."""
 
     index: int | None
@@ -74,21 +80,19 @@ class RemoteLlm:
     async def generate(
         self, messages: Sequence[Message], deadline: Deadline, options: GenerationOptions = PLAIN
     ) -> AsyncIterator[LlmChunk]:
-        check_room(_estimate_tokens(messages, options.actions), self._settings)
-        written = self._reply(messages, options)
-        # Wait for the first piece here, so that the server's own "too long" is raised in time to shorten.
-        return _prepend(await anext(written), written)
+        check_room(estimate_tokens(messages, options.actions), self._settings)
+        return await started(self._reply(messages, options))
 
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
-        check_room(_estimate_tokens(messages, options.actions), self._settings, preparing=True)
+        check_room(estimate_tokens(messages, options.actions), self._settings, preparing=True)
 
     async def write(self, prompt: TextOrChat, settings: LlmSettings) -> AsyncGenerator[LlmChunk, None]:
         if isinstance(prompt, str):
             raise InputError(f"a raw prompt needs a local model, and not {self._where}")
-        check_room(_estimate_tokens(prompt, ()), settings)
-        sampling_so = copy.copy(self)
-        sampling_so._settings = settings
-        return sampling_so._reply(prompt, PLAIN)
+        check_room(estimate_tokens(prompt, ()), settings)
+        with_settings = copy.copy(self)
+        with_settings._settings = settings
+        return with_settings._reply(prompt, PLAIN)
 
     async def logits(self, prompt: TextOrChat) -> NoReturn:
         raise InputError(f"logits need a local model, and not {self._where}")
@@ -104,21 +108,21 @@ class RemoteLlm:
     ) -> AsyncGenerator[LlmChunk, None]:
         actions = callable_now(options.actions, options.allowed, options.required)
         request = self._request(messages, options) | _tools(options, actions)
-        usage = Usage(_estimate_tokens(messages, options.actions))
-        drafts: list[_Draft] = []
+        usage = Usage(estimate_tokens(messages, options.actions))
+        partials: list[_PartialCall] = []
         ending = None
         with self._explaining_failures():
             async with aclosing(self._chunks(request)) as chunks:
                 async for chunk, waited in chunks:
-                    usage = _counting(usage, chunk, waited)
+                    usage = _updated_usage(usage, chunk, waited)
                     for choice in chunk["choices"]:
                         ending = choice.get("finish_reason") or ending
-                        _assemble(drafts, choice["delta"].get("tool_calls") or [])
+                        _assemble(partials, choice["delta"].get("tool_calls") or [])
                         if text := choice["delta"].get("content"):
                             yield usage
                             yield text
         ran_out = ending == "length"
-        calls = self._calls(drafts, actions, ran_out=ran_out)
+        calls = self._calls(partials, actions, ran_out=ran_out)
         if options.required and not calls and not ran_out:
             raise BackchatError(
                 f"{self._where} made no call though one was required: does it heed tool_choice?"
@@ -128,26 +132,16 @@ class RemoteLlm:
             yield call
         yield replace(usage, ran_out=ran_out)
 
-    def _calls(self, drafts: list[_Draft], actions: Sequence[Action], *, ran_out: bool) -> list[Call]:
-        schemas = {action.name: action.schema for action in actions}
+    def _calls(self, partials: list[_PartialCall], actions: Sequence[Action], *, ran_out: bool) -> list[Call]:
         calls = []
-        for draft in drafts:
-            may_be_cut = ran_out and draft is drafts[-1]
+        for call in partials:
+            may_be_cut = ran_out and call is partials[-1]
+            arguments = call.arguments.strip() or ("" if may_be_cut else "{}")
             try:
-                if draft.name not in schemas:
-                    raise ValueError(f"it may call {', '.join(schemas) or 'nothing'}")
-                arguments = draft.arguments.strip() or ("" if may_be_cut else "{}")
-                calls.append(Call(draft.name, schemas[draft.name].checked(arguments)))
-            except ValueError as error:
+                calls.append(checked_call(call.name, arguments, actions, self._where))
+            except InvalidCall:
                 if not may_be_cut:
-                    cause = (
-                        f"its arguments are not JSON ({error})"
-                        if isinstance(error, json.JSONDecodeError)
-                        else error
-                    )
-                    raise BackchatError(
-                        f"{self._where} made an invalid call to {draft.name[:80]!r}: {cause}"
-                    ) from None
+                    raise
         return calls
 
     async def _chunks(self, request: dict[str, Any]) -> AsyncGenerator[tuple[dict[str, Any], float], None]:
@@ -187,7 +181,7 @@ class RemoteLlm:
             request["repeat_penalty"] = request["repetition_penalty"] = settings.repetition_penalty
         request["max_tokens"] = min(options.max_tokens or settings.max_tokens, settings.max_tokens)
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return request | streaming | {"model": self.model, "messages": _turns(messages)}
+        return request | streaming | {"model": self.model, "messages": chat_messages(messages)}
 
     async def _check(self, response: httpx.Response) -> None:
         if response.is_success:
@@ -211,28 +205,6 @@ class RemoteLlm:
             raise BackchatError(f"{self._where} does not answer as an OpenAI-compatible server") from error
 
 
-def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    turns: list[dict[str, Any]] = []
-    for message in alternating(messages):
-        # Nine letters and digits, which is all that Mistral's templates take.
-        calls = {f"c{len(turns) + n:08}": call for n, call in enumerate(message.calls)}
-        turns.append({"role": message.role, "content": message.text})
-        if calls:
-            turns[-1]["tool_calls"] = [
-                {"id": key, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for key, call in calls.items()
-            ]
-        turns += [
-            {
-                "role": "tool",
-                "tool_call_id": key,
-                "content": NO_RESULT if call.result is None else call.result,
-            }
-            for key, call in calls.items()
-        ]
-    return turns
-
-
 def _tools(options: GenerationOptions, allowed: Sequence[Action]) -> dict[str, Any]:
     """Few servers can restrict calls to some of the tools, so then only those are sent."""
     if not options.actions:
@@ -240,26 +212,23 @@ def _tools(options: GenerationOptions, allowed: Sequence[Action]) -> dict[str, A
     choice: Any = "required" if options.required else "auto" if allowed else "none"
     if options.required and len(allowed) == 1:
         choice = {"type": "function", "function": {"name": allowed[0].name}}
-    functions = [
-        {"name": a.name, "description": a.description, "parameters": {"properties": {}} | a.schema.document}
-        for a in (allowed if allowed and isinstance(choice, str) else options.actions)
-    ]
-    return {"tools": [{"type": "function", "function": f} for f in functions], "tool_choice": choice}
+    sent = allowed if allowed and isinstance(choice, str) else options.actions
+    return {"tools": tool_list(sent), "tool_choice": choice}
 
 
-def _assemble(drafts: list[_Draft], fragments: list[dict[str, Any]]) -> None:
+def _assemble(partials: list[_PartialCall], fragments: list[dict[str, Any]]) -> None:
     """Some servers give every call the same index, some none, and some repeat the id and the name."""
     for fragment in fragments:
         index, key, function = fragment.get("index"), fragment.get("id"), fragment.get("function") or {}
-        draft = next((draft for draft in reversed(drafts) if draft.index == index), None)
-        if draft is None or (key and draft.id and key != draft.id):
-            drafts.append(draft := _Draft(index, key))
-        draft.name = str(function.get("name") or draft.name)
+        call = next((call for call in reversed(partials) if call.index == index), None)
+        if call is None or (key and call.id and key != call.id):
+            partials.append(call := _PartialCall(index, key))
+        call.name = str(function.get("name") or call.name)
         arguments = function.get("arguments") or ""
-        draft.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
-def _counting(usage: Usage, chunk: dict[str, Any], waited: float) -> Usage:
+def _updated_usage(usage: Usage, chunk: dict[str, Any], waited: float) -> Usage:
     """A chunk counts as one token until the server says better."""
     if usage.generated_tokens:
         usage = replace(usage, generation_seconds=usage.generation_seconds + waited)
@@ -275,16 +244,23 @@ def _counting(usage: Usage, chunk: dict[str, Any], waited: float) -> Usage:
     )
 
 
-def _estimate_tokens(messages: Sequence[Message], actions: Sequence[Action]) -> int:
-    """On the high side, since only the server has the tokenizer."""
-    texts = [message.text for message in messages]
-    texts += [f"{c.name} {c.arguments} {c.result}" for message in messages for c in message.calls]
-    texts += [f"{action.name} {action.description} {json.dumps(action.parameters)}" for action in actions]
-    return sum(len(text.encode(errors="replace")) // 3 + 6 for text in texts)
+class RemoteSpec(LlmSpec):
+    is_remote = True
+
+    def fetchers(self, context: LoadContext) -> Fetchers:
+        return {"llm": lambda: None}
+
+    def identity(self, settings: Settings) -> str:
+        return f"{settings.llm.model or 'the default model'} at llm.url"
+
+    async def load(self, context: LoadContext) -> RemoteLlm:
+        remote = RemoteLlm(context.settings.llm)
+        context.closers.append(remote.aclose)
+        await remote.connect()
+        return remote
+
+    async def load_text_model(self, context: LoadContext) -> RemoteLlm:
+        return await self.load(context)
 
 
-async def _prepend(first: LlmChunk, rest: AsyncGenerator[LlmChunk, None]) -> AsyncIterator[LlmChunk]:
-    async with aclosing(rest):
-        yield first
-        async for piece in rest:
-            yield piece
+SPEC = RemoteSpec()

@@ -18,7 +18,7 @@ _SYLLABLE_SIGN = regex.compile(rf"[\d\p{{Hangul}}{UNSPACED}]")
 _BREAKS = [regex.compile(pattern) for pattern in (r"[.!?。！？,;:，、—]\s*(?=\D)", r"\s+", r"(?s).")]
 
 
-def most_seconds(text: str) -> float:
+def max_seconds(text: str) -> float:
     return (
         SPARE_SECONDS
         + SECONDS_PER_CHARACTER * len(text)

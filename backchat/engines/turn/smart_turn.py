@@ -1,23 +1,27 @@
 """Smart Turn 3: hears from a speaker's tone and words whether they have finished."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from backchat.audio_io.audio import LISTENING_RATE, Samples
+from backchat.audio_io.audio import LISTENING_RATE, Samples, silence
 from backchat.config.settings import TurnSettings
 from backchat.engines.mel import FRAMES_PER_SECOND, log_mel
+from backchat.engines.memory_use import MAIN, MB, Footprint, MemoryUse, size_of
 from backchat.engines.onnx_session import open_session
+from backchat.engines.spec import EngineSpec, Fetchers, LoadContext
 from backchat.engines.store import Layout, ModelStore
 from backchat.errors import InputError
 from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.pipeline.scheduling.worker import Worker
+from backchat.threads import in_thread
 
 DEFAULT_REPO = "pipecat-ai/smart-turn-v3"
 WINDOW_SECONDS = 8
+BUFFERS = 30 * MB
 
 
 def _newest_for_cpu(listing: Sequence[str]) -> list[str]:
@@ -57,3 +61,25 @@ class SmartTurn:
 
     def close(self) -> None:
         self._worker.close()
+
+
+class SmartTurnSpec(EngineSpec[SmartTurn | None]):
+    """It loads nothing if `turn.model` is off, or if the default model cannot be had."""
+
+    def fetchers(self, context: LoadContext) -> Fetchers:
+        return {"turn": partial(context.fetch, fetch, context.settings.turn)}
+
+    def estimate(self, context: LoadContext) -> Iterator[MemoryUse]:
+        if path := context.fetch(fetch, context.settings.turn):
+            yield MemoryUse("Smart Turn", MAIN, Footprint(size_of(path), buffers=BUFFERS))
+
+    async def load(self, context: LoadContext) -> SmartTurn | None:
+        path = await in_thread(partial(context.fetch, fetch, context.settings.turn))
+        if path is None:
+            return None
+        model = await context.build(partial(SmartTurn, path, context.threads, context.compute))
+        await model.finished(silence(LISTENING_RATE), Deadline.now())
+        return model
+
+
+SPEC = SmartTurnSpec()

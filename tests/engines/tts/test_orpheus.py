@@ -177,7 +177,7 @@ async def test_one_model_has_every_voice_and_a_runaway_is_not_cached(tiny, monke
 
     chosen = load_settings(tiny | {"tts.voice": "leo", "tts.voices": "mine", "tts.seed": 1}, preset="gpu")
     async with open_loader(chosen, print) as loader:
-        voices = await loader._voices(chosen.tts, ["en_US-john-medium"])
+        voices = await loader.voices(["en_US-john-medium"])
         monkeypatch.setattr(Backbone, "frames", watched)
         for _ in range(2):
             async with speaking(voices.get("zoe", lexicon={"Qx": "Kix"}, cached=True), "Qx.") as speech:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from backchat import InputError, load_settings
 from backchat.assembly.loader import open_loader
-from backchat.assembly.needs import fetchers
+from backchat.assembly.requirements import fetchers
 from backchat.config.settings import TtsSettings
 from backchat.engines.store import ModelStore
 from backchat.engines.tts import piper
@@ -269,9 +269,9 @@ async def load_voices(choir, more, optional=(), notify=print):
     chosen = {"tts.voice": str(choir), "tts.voices": more, "tts.speed": 2, "runtime.model_dir": choir.parent}
     settings = load_settings(chosen)
     async with open_loader(settings, notify) as loader:
-        voices = await loader._voices(settings.tts, optional)
+        voices = await loader.voices(optional)
         audio = {name: await render_line(voices.get(name, 0.5), "Ah", 22_050) for name in voices.names}
-        return audio, len(loader.loaded)
+        return audio, len(loader.closers)
 
 
 async def test_speakers_share_a_model_and_an_optional_voice_may_be_missing(choir):

@@ -1,1 +1,1 @@
-"""Whisper on CTranslate2."""
+"""Whisper. It runs on onnxruntime by default, and on CTranslate2 for a GPU or a large model."""

@@ -53,6 +53,9 @@ class Whisper:
         self._task = self._token_ids("startoftranscript", *self._language_tokens(language), "notimestamps")
         self._worker = Worker("whisper", compute if gpu is None else ComputeScheduler())
 
+    def __str__(self) -> str:
+        return "Whisper"
+
     async def transcribe(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
         jobs = (partial(self.read, piece, hints) for piece in _pieces(samples))
         return join_clauses([await self._worker.run(job, deadline) for job in jobs])

@@ -1,11 +1,14 @@
 """The memory that a GGUF model will take under given settings, worked out from its header."""
 
-from dataclasses import dataclass
+import sys
+from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from backchat.config.settings import LlamaSettings
-from backchat.engines.llm.llama.header import Header
+from backchat.engines.llm.llama import library
+from backchat.engines.llm.llama.header import Header, read_header
+from backchat.engines.memory_use import MAIN, Footprint, MemoryUse, gpu_pool
 from backchat.errors import InputError
 
 # On a CPU a step must stay short, since nothing more urgent can run until it is over.
@@ -19,18 +22,14 @@ _BOOKKEEPING = 12e6
 _GPU_RUNTIME = 300e6
 
 
-@dataclass(frozen=True)
-class Footprint:
-    weights: float = 0
-    cache: float = 0
-    buffers: float = 0
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.cache + self.buffers
-
-    def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.weights + other.weights, self.cache + other.cache, self.buffers + other.buffers)
+def memory_uses(
+    name: str, path: Path, settings: LlamaSettings, gpu: int | None, hidden: bool = False
+) -> list[MemoryUse]:
+    """The model's rows in the memory budget. Apple's GPUs and integrated ones share the main memory."""
+    main, offloaded = footprints(read_header(path), settings, on_gpu=gpu is not None, hidden=hidden)
+    if gpu is None or sys.platform == "darwin" or gpu >= len(library.free_bytes()):
+        return [MemoryUse(name, MAIN, main + offloaded)]
+    return [MemoryUse(name, gpu_pool(gpu), offloaded), MemoryUse(name, MAIN, main)]
 
 
 def chunk_of(settings: LlamaSettings, *, on_gpu: bool, hidden: bool) -> int:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, aclosing
 from backchat.config.settings import TtsSettings
 from backchat.engines.llm.llama.native import Model
 from backchat.engines.llm.llama.scheduler import Scheduler
-from backchat.engines.tts.line_length import most_seconds, parts_that_fit
+from backchat.engines.tts.line_length import max_seconds, parts_that_fit
 from backchat.engines.tts.moss.files import TOKENIZER, MossFiles
 from backchat.engines.tts.moss.prompt import Prompts
 from backchat.engines.tts.moss.rows import BOOKS, DELAY_SLOT, FRAME_SECONDS, Codes, Undelay, unpack
@@ -18,7 +18,7 @@ from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 
 def most_frames(text: str) -> int:
-    return round(most_seconds(text) / FRAME_SECONDS)
+    return round(max_seconds(text) / FRAME_SECONDS)
 
 
 class MossBackbone:

@@ -8,7 +8,7 @@ from backchat.config.settings import TtsSettings
 from backchat.engines.llm.llama.native import Model
 from backchat.engines.llm.llama.scheduler import Scheduler
 from backchat.engines.llm.llama.template import plain_tokens
-from backchat.engines.tts.line_length import most_seconds, parts_that_fit
+from backchat.engines.tts.line_length import max_seconds, parts_that_fit
 from backchat.engines.tts.orpheus import tokens
 from backchat.engines.tts.orpheus.files import VOICES, InputTable, OrpheusFiles, check_model
 from backchat.errors import Notify
@@ -17,7 +17,7 @@ from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 
 def most_frames(text: str) -> int:
-    return round(most_seconds(text) / tokens.FRAME_SECONDS)
+    return round(max_seconds(text) / tokens.FRAME_SECONDS)
 
 
 class Backbone:

@@ -1,0 +1,1 @@
+"""Adapters for engines from outside backchat: entry points, and instances passed to `Agent`."""
