@@ -119,7 +119,9 @@ def test_a_foreseeable_failure_is_one_line(backchat, tmp_path, arguments, status
 
 
 CTRL_C_WHEN = """
-import os, signal, sys
+import os, signal, sys, threading
+start = threading.Thread.start
+threading.Thread.start = lambda thread: (start(thread), sys.audit("thread", thread.name))[0]
 pressed = []
 def press(event, arguments):
     if not pressed and ({condition}):
@@ -131,7 +133,7 @@ STARTUP_MOMENTS = {
     "importing the command line": 'event == "import" and arguments[0] == "typer"',
     "importing numpy": 'event == "import" and arguments[0] == "numpy"',
     "importing llama.cpp": 'event == "import" and arguments[0].startswith("llama_cpp")',
-    "loading the models": 'event.startswith("_thread.start") and "backchat-piper" in repr(arguments[0])',
+    "loading the models": 'event == "thread" and arguments[0] == "backchat-piper"',
 }
 
 
