@@ -15,6 +15,7 @@ __all__ = [
     "ReplyResumed",
     "ReplyStarted",
     "ReplyText",
+    "SceneDone",
     "UserSpeaking",
     "UserTurn",
 ]

@@ -1,8 +1,10 @@
 """What a conversation needs from a microphone and a loudspeaker, real or not."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -13,11 +15,36 @@ BLOCKS_PER_SECOND = 50
 """How often a device, real or not, gives or takes audio. More often costs CPU, and less often delay."""
 BLOCK_SECONDS = 1 / BLOCKS_PER_SECOND
 FADE_SAMPLES = 128
+# Anything shorter is a network's jitter.
+SHORTEST_GAP = 0.25
+
+
+@dataclass(frozen=True)
+class Gap:
+    """No audio came for a while. From here on, the microphone's time plus `offset` is the session's."""
+
+    offset: float
+
+
+class Stalled:
+    """No audio has come for so long that an open turn should end."""
+
+
+class GapDetector:
+    def __init__(self) -> None:
+        self._offset = -math.inf
+
+    def before(self, lag: float) -> Gap | None:
+        """The gap, if any, before audio that starts `lag` seconds later than its place in the stream."""
+        if max(0.0, lag) <= self._offset + SHORTEST_GAP:
+            return None
+        self._offset = max(0.0, lag)
+        return Gap(self._offset)
 
 
 class Microphone(Protocol):
-    def listen(self) -> AsyncGenerator[Audio, None]:
-        """Audio as it happens, without gaps. It ends when the input does."""
+    def listen(self) -> AsyncGenerator[Audio | Gap | Stalled, None]:
+        """Audio as it happens. It ends when the input does."""
 
 
 class PlayQueue:
@@ -30,9 +57,15 @@ class PlayQueue:
     def __init__(self) -> None:
         self.appended = 0
         self.taken = 0
+        self.buffered = 0
+        """How many of the samples taken the device has yet to play, if it can tell."""
         self._pieces: deque[Samples] = deque()
-        self._stopped = False
+        self.stopped = False
         self._faded = False
+
+    @property
+    def heard(self) -> int:
+        return self.taken - self.buffered
 
     def append(self, samples: Samples) -> None:
         self.appended += len(samples)
@@ -40,12 +73,12 @@ class PlayQueue:
 
     def stop(self) -> None:
         """Fall silent at the next block."""
-        self._stopped = True
+        self.stopped = True
 
     def take(self, count: int) -> Samples:
         """The next `count` samples, padded with silence if there are fewer."""
         block = silence(count)
-        if not self._stopped:
+        if not self.stopped:
             self.taken += self._fill(block)
         elif not self._faded:
             # A waveform cut off in mid-swing clicks.
@@ -73,7 +106,7 @@ class Loudspeaker(Protocol):
     rate: int
     queue: PlayQueue
     tap: Callable[[Audio], None] | None
-    """Is shown each block that is taken, on the device's thread."""
+    """It is called with each block that is taken, on the device's thread."""
 
     async def run(self) -> None:
         """Play until cancelled."""

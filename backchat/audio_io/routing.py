@@ -8,30 +8,39 @@ from backchat.audio_io.devices import Loudspeaker, Microphone
 from backchat.audio_io.files import FILE_RATE, AudioWriter, FileMicrophone, VirtualLoudspeaker
 from backchat.audio_io.portaudio import Device, find_device
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
+from backchat.audio_io.streams import SinkLoudspeaker, StreamMicrophone
 from backchat.config.settings import AudioSettings
 from backchat.errors import BackchatError, InputError, Notify
 
 
 class Route:
-    """Files where they are given, else the sound card. Making one checks them all and opens none."""
+    """Files or streams where they are given, else the sound card. Making one checks them, and opens none."""
 
     def __init__(
-        self, settings: AudioSettings, input_file: Path | None, output_file: Path | None, *, listen: bool
+        self,
+        settings: AudioSettings,
+        source: Path | StreamMicrophone | None,
+        sink: Path | SinkLoudspeaker | None,
+        *,
+        listen: bool,
     ) -> None:
         self._settings = settings
-        self._source: FileMicrophone | Device | None = None
-        self._sink: AudioWriter | Device | BackchatError
-        if input_file:
-            self._source = FileMicrophone(input_file)
-            if output_file and output_file.exists() and output_file.samefile(input_file):
-                raise InputError(f"{output_file} is the input too, and would be overwritten")
-        elif listen:
-            self._source = find_device("input", settings.input)
+        self._source: FileMicrophone | StreamMicrophone | Device | None
+        self._sink: AudioWriter | SinkLoudspeaker | Device | BackchatError
+        if isinstance(source, Path):
+            self._source = FileMicrophone(source)
+            if isinstance(sink, Path) and sink.exists() and sink.samefile(source):
+                raise InputError(f"{sink} is the input too, and would be overwritten")
+        else:
+            self._source = source or (find_device("input", settings.input) if listen else None)
+        if sink:
+            self._sink = AudioWriter(sink) if isinstance(sink, Path) else sink
+            return
         try:
-            self._sink = AudioWriter(output_file) if output_file else find_device("output", settings.output)
+            self._sink = find_device("output", settings.output)
         except BackchatError as error:
             # From a file or a keyboard, the transcript is worth having even with nowhere to play the sound.
-            if output_file or settings.output or self.is_live:
+            if settings.output or self.is_live:
                 raise
             self._sink = error
 
@@ -50,6 +59,8 @@ class Route:
                 echo_of = card if self._settings.echo_cancellation else None
             elif isinstance(self._sink, AudioWriter):
                 loudspeaker = VirtualLoudspeaker(files.enter_context(self._sink.open(FILE_RATE)))
+            elif isinstance(self._sink, SinkLoudspeaker):
+                loudspeaker = self._sink
             else:
                 notify(f"replies will not be heard: {self._sink}")
                 loudspeaker = VirtualLoudspeaker()

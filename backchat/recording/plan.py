@@ -6,15 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from backchat import events
-from backchat.agent.core.state import Decision
 from backchat.agent.messages import commands, observations, signals
+from backchat.agent.messages.effects import Decision
 from backchat.recording.manifest import DECIDING
 from backchat.recording.reader import DamagedRecording, Recording
 from backchat.recording.replay import replay_steps
 
 PRE_ROLL = 0.2
 MAX_PAUSE = 1.5
-WithPersona = commands.OpenCharacter | commands.UpdateCharacter | commands.RequestReply
 _MICROPHONE_COMMANDS = commands.OpenMicrophone | commands.EndTurn | commands.AbandonTurn
 
 
@@ -95,7 +94,11 @@ class Plan:
     def instruct(self, new: str, old: str) -> None:
         """Replace the instructions of every persona that has the old ones."""
         for at, (t, request) in enumerate(self.requests):
-            if isinstance(request, WithPersona) and request.persona and request.persona.instructions == old:
+            if (
+                isinstance(request, commands.WithPersona)
+                and request.persona
+                and request.persona.instructions == old
+            ):
                 self.requests[at] = t, replace(request, persona=replace(request.persona, instructions=new))
 
     def _read(self, t: float, observation: observations.Observation, decisions: list[Decision]) -> None:

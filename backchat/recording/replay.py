@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from backchat.agent.core.core import REVISION, Core
-from backchat.agent.core.state import Decision
+from backchat.agent.messages.effects import Decision
 from backchat.agent.messages.observations import Observation
 from backchat.agent.messages.signals import Signal
 from backchat.config.loading import value_in

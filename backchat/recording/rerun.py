@@ -1,66 +1,57 @@
 """Plays a recording's input to live models. Each act keeps its relation to the reply before it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack, closing
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from backchat.agent.core.state import Decision
-from backchat.agent.messages import commands, observations
+from backchat.agent.messages import commands
 from backchat.agent.messages.persona import Persona
 from backchat.agent.runtime.engines import Engines
-from backchat.agent.runtime.generation import ReplyEngines
-from backchat.agent.runtime.listener import Mark
 from backchat.agent.runtime.observer import Observer
-from backchat.agent.runtime.runner import Runner
+from backchat.agent.runtime.session import Session, SessionEvent
 from backchat.audio_io.audio import LISTENING_RATE, Audio, silence
-from backchat.audio_io.devices import BLOCK_SECONDS, BLOCKS_PER_SECOND, Pacer
+from backchat.audio_io.audio_queue import AudioQueue
+from backchat.audio_io.devices import BLOCK_SECONDS, BLOCKS_PER_SECOND, Gap, Pacer
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.errors import InputError
 from backchat.events import Event
 from backchat.pipeline.actions import check_actions
 from backchat.pipeline.output.duplex import DuplexOutput
 from backchat.pipeline.output.playout import Playout
-from backchat.pipeline.output.reports import NoticeRaised
-from backchat.recording.plan import Act, Anchor, Happenings, Plan, ReplyTimes, WithPersona
+from backchat.recording.plan import Act, Anchor, Happenings, Plan, ReplyTimes
 from backchat.recording.reader import Recording, Track
 
 BLOCK = LISTENING_RATE // BLOCKS_PER_SECOND
 # An interruption begins at least this long before the end of a reply that has become shorter.
-LAST_CHANCE = 1.0
+BARGE_IN_MARGIN = 1.0
 # After an act, the microphone needs this long to be sure that nothing in it was speech.
 SETTLE_SECONDS = 0.5
 LONGEST_WAIT = 120
 
 
-class _Microphone:
+class _Microphone(AudioQueue):
     def __init__(self, track: Track) -> None:
+        super().__init__(flush_seconds=0)  # the track has the silence that flushed it when it was recorded
         self.track = track
-        self.queue: asyncio.Queue[Audio | Mark] = asyncio.Queue()
-
-    async def listen(self) -> AsyncGenerator[Audio | Mark, None]:
-        while True:
-            yield await self.queue.get()
-            self.queue.task_done()
 
 
 async def rerun(
     recording: Recording, plan: Plan, engines: Engines, emit: Callable[[Event], None], observer: Observer
 ) -> None:
-    async with AsyncExitStack() as scope:
-        _, tracks = scope.enter_context(recording.tracks())
-        performance = _Performance(plan, tracks, engines, emit, observer, scope)
-        runner = performance.runner
+    with recording.tracks() as (_, tracks):
+        driver = _Driver(plan, tracks, engines, emit, observer)
+        session = driver.session
         try:
-            runner.spawn(performance.run())
-            await asyncio.wait([runner.over])
+            session.spawn(driver.run())
+            await asyncio.wait([session.over])
         finally:
-            await runner.close()
-        runner.raise_failure()
+            await session.close()
+        session.raise_failure()
 
 
-class _Performance:
+class _Driver:
+    """Sends the recorded audio and commands to a live session."""
+
     def __init__(
         self,
         plan: Plan,
@@ -68,19 +59,16 @@ class _Performance:
         engines: Engines,
         emit: Callable[[Event], None],
         observer: Observer,
-        scope: AsyncExitStack,
     ) -> None:
-        def tell(event: Event) -> None:
-            self._note(event)
-            emit(event)
+        def on_event(event: SessionEvent) -> None:
+            self._live.note(self.session.clock(), event)
+            if isinstance(event, Event):
+                emit(event)
 
-        settings = engines.settings
-        mouth = ReplyEngines.of(settings, engines.llm, engines.voices)
-        self.runner = Runner(settings, engines.input_engines, mouth, tell, self._note, observer)
+        self.session = Session(engines, on_event, observer=observer)
         self._plan = plan
         self._tracks = tracks
         self._engines = engines
-        self._scope = scope
         self._live = Happenings()
         self._microphones: dict[str, _Microphone] = {}
         self._microphones_opened = 0
@@ -96,46 +84,46 @@ class _Performance:
         for act in self._plan.acts:
             await self._wait_for(act)
             self._cursor = max(self._cursor, act.start)
-            self._act_began.append(self.runner.clock() - 0.001)
+            self._act_began.append(self.session.clock() - 0.001)
             while True:
                 while self._requests and self._requests[-1][0] <= min(self._cursor, act.end):
                     await self._repeat(self._requests.pop()[1])
                 if self._cursor >= act.end:
                     break
                 await self._let_block_pass(recorded=True)
-            self._act_ended = self.runner.clock()
-        while self.runner.clock() < self._act_ended + LONGEST_WAIT:
+            self._act_ended = self.session.clock()
+        while self.session.clock() < self._act_ended + LONGEST_WAIT:
             is_left_to_hear = self._duplex is not None and self._cursor < self._plan.end
             if self._is_quiet() and not is_left_to_hear:
                 break
             await self._let_block_pass(recorded=True)
-        self.runner.post(commands.Stop())
+        self.session.send(commands.Stop())
         for name in list(self._microphones):
-            self.runner.remove_microphone(name)
-        self.runner.post(commands.EndInput())
+            self.session.send(commands.CloseMicrophone(name))
+        self.session.send(commands.EndInput())
 
     async def _wait_for(self, act: Act) -> None:
         """Meanwhile the recording plays on up to the act, in case it holds speech that was missed before."""
-        give_up = self.runner.clock() + LONGEST_WAIT + act.start - self._cursor
-        while not self._is_due(act) and self.runner.clock() < give_up:
+        give_up = self.session.clock() + LONGEST_WAIT + act.start - self._cursor
+        while not self._is_due(act) and self.session.clock() < give_up:
             await self._let_block_pass(recorded=self._cursor < act.start)
 
     def _is_due(self, act: Act) -> bool:
-        anchor, now = act.anchor, self.runner.clock()
+        anchor, now = act.anchor, self.session.clock()
         if anchor is None:
             return self._cursor >= act.start
-        reply = self._counterpart(anchor)
+        reply = self._matching_reply(anchor)
         if reply is None:
             return self._is_quiet() and self._cursor >= act.start
         if reply.done is not None:
             return anchor.during or now >= reply.done + anchor.offset
         if not anchor.during or reply.started is None:
             return False
-        state = self.runner.core.state.replies.get(reply.id)
-        is_ending = state and state.ended and state.position >= state.script.seconds - LAST_CHANCE
+        status = self.session.query.reply(reply.id)
+        is_ending = status and status.is_generated and status.seconds_left <= BARGE_IN_MARGIN
         return bool(is_ending) or now >= reply.started + anchor.offset
 
-    def _counterpart(self, anchor: Anchor) -> ReplyTimes | None:
+    def _matching_reply(self, anchor: Anchor) -> ReplyTimes | None:
         since = self._act_began[anchor.act]
         replies = [
             r for r in self._live.replies.values() if r.character == anchor.character and r.begun >= since
@@ -147,59 +135,56 @@ class _Performance:
         return replies[-1] if replies and is_last else None
 
     def _has_settled(self) -> bool:
-        speaking = any(player.tracker.turn for player in self.runner.core.players.values())
-        return not speaking and self.runner.clock() >= self._act_ended + SETTLE_SECONDS
+        return (
+            not self.session.query.has_open_turn and self.session.clock() >= self._act_ended + SETTLE_SECONDS
+        )
 
     def _is_quiet(self) -> bool:
-        return self._has_settled() and self.runner.core.floor.is_quiet
+        return self._has_settled() and not self.session.query.has_replies
 
     async def _let_block_pass(self, recorded: bool) -> None:
         await self._pacer.let_pass(BLOCK_SECONDS)
         mixed = silence(BLOCK)
         for microphone in self._microphones.values():
             samples = microphone.track.read(round(self._cursor * LISTENING_RATE) if recorded else -1, BLOCK)
-            microphone.queue.put_nowait(Audio(samples, LISTENING_RATE))
+            microphone.put([Audio(samples, LISTENING_RATE)])
             mixed += samples
         self._cursor += BLOCK_SECONDS * recorded
         if self._duplex:
             await self._duplex.hear(Audio(mixed, LISTENING_RATE))
 
     async def _repeat(self, request: commands.Command) -> None:
-        runner = self.runner
-        if isinstance(request, WithPersona) and request.persona:
+        session = self.session
+        if isinstance(request, commands.WithPersona) and request.persona:
             request = replace(request, persona=self._checked(request.persona))
         match request:
             case commands.OpenCharacter():
-                runner.add_character(request, self._output(request.character))
-            case commands.CloseCharacter():
-                runner.remove_character(request.character)
+                session.open_character(request, self._output(request.character))
             case commands.OpenMicrophone() if request.microphone not in self._microphones:
                 self._microphones_opened += 1
                 microphone = _Microphone(
                     self._tracks.get(self._microphones_opened, Track(None, LISTENING_RATE))
                 )
-                microphone.queue.put_nowait(observations.GapPassed(request.microphone, runner.clock()))
+                microphone.put([Gap(session.clock())])
                 self._microphones[request.microphone] = microphone
-                runner.add_microphone(request, microphone)
-            case commands.OpenMicrophone() | commands.EndTurn() | commands.AbandonTurn():
-                self._microphones[request.microphone].queue.put_nowait(request)
-                await self._microphones[request.microphone].queue.join()
+                session.open_microphone(request, microphone)
             case commands.CloseMicrophone():
-                runner.remove_microphone(request.microphone)
+                session.send(request)
                 del self._microphones[request.microphone]
             case commands.RequestReply() if self._engines.llm is None:
                 raise InputError("the recording has typed turns, which Moshi alone cannot read")
             case commands.AnswerAction():
-                runner.post(replace(request, call=self._new_id(request.call)))
+                session.send(replace(request, call=self._new_id(request.call)))
             case commands.RemoveEntry():
-                runner.post(replace(request, entry=self._new_id(request.entry)))
+                session.send(replace(request, entry=self._new_id(request.entry)))
             case commands.AddEntry(before=str(before)):
-                runner.post(replace(request, before=self._new_id(before)))
+                session.send(replace(request, before=self._new_id(before)))
             case commands.ReportPlayback():
-                twins = dict(zip(self._plan.happenings.replies, self._live.replies, strict=False))
-                runner.post(replace(request, reply=twins.get(request.reply, 0)))
+                live_ids = dict(zip(self._plan.happenings.replies, self._live.replies, strict=False))
+                session.send(replace(request, reply=live_ids.get(request.reply, 0)))
             case _:
-                runner.post(request)
+                session.send(request)
+        await session.caught_up()  # the next command may name what this one makes
 
     def _new_id(self, old: str) -> str:
         for kind, ids in self._plan.happenings.ids.items():
@@ -213,19 +198,13 @@ class _Performance:
         voices = self._engines.voices
         if persona.voice is None or (voices and persona.voice in voices.names):
             return persona
-        self.runner.post(
-            NoticeRaised(f"the voice {persona.voice[:80]!r} is not loaded, so the default one speaks")
-        )
+        self.session.notify(f"the voice {persona.voice[:80]!r} is not loaded, so the default one speaks")
         return replace(persona, voice=None)
 
     def _output(self, character: str) -> Playout:
-        settings, loudspeaker = self._engines.settings, VirtualLoudspeaker()
-        loudspeaker.tap = partial(self.runner.observer.played, character)
-        if self._engines.duplex and self._duplex is None:
-            stream = self._scope.enter_context(closing(self._engines.duplex.stream()))
-            self._duplex = DuplexOutput(character, stream, loudspeaker, settings, live_input=True)
-            return self._duplex
-        return Playout(loudspeaker, settings.audio.buffer)
-
-    def _note(self, decision: Decision) -> None:
-        self._live.note(self.runner.clock(), decision)
+        """Only the first character speaks through a duplex model."""
+        loudspeaker = VirtualLoudspeaker()
+        if self._duplex is None and (duplex := self.session.duplex_output(character, loudspeaker, live=True)):
+            self._duplex = duplex
+            return duplex
+        return self.session.playout(character, loudspeaker)

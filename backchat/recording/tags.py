@@ -40,6 +40,7 @@ TAGS: dict[type[Any], str] = {
     observations.GenerationEnded: "GenerationEnded",
     observations.ContextFilled: "ContextFilled",
     observations.Summarised: "Summarised",
+    observations.SilenceQueued: "SilenceQueued",
     reports.Played: "Played",
     reports.DuplexWord: "Improvised",
     reports.DuplexFellSilent: "FellSilent",

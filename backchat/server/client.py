@@ -1,5 +1,6 @@
-"""What both protocols' translators have in common: a conversation whose devices are a socket."""
+"""What both protocols share: one client's session, whose microphones and loudspeakers are a socket."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +9,13 @@ from typing import TYPE_CHECKING
 
 from backchat import events
 from backchat.agent.messages import commands
-from backchat.agent.messages.signals import Signal
+from backchat.agent.messages.ordering import Ordering, Step
 from backchat.agent.runtime.engines import Engines
-from backchat.agent.runtime.generation import ReplyEngines
 from backchat.agent.runtime.observer import Observer
-from backchat.agent.runtime.runner import Runner
+from backchat.agent.runtime.session import Session, SessionEvent
 from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio
 from backchat.errors import BackchatError, ProtocolError
-from backchat.pipeline.output.reports import NoticeRaised
 from backchat.pipeline.voice.speech import Viseme, Word
 from backchat.server.duplex_output import DuplexSocketOutput
 from backchat.server.metrics import Metrics
@@ -30,47 +29,38 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Services:
-    """What all sessions share."""
+    """What all clients share."""
 
     engines: Engines
     metrics: Metrics
     observer: Callable[[str], Observer] = lambda _: Observer()
-    """Gives a session of that protocol its recorder."""
+    """Makes the recorder for a session of that protocol."""
     store: "Store | None" = None
 
 
 class Client(ABC):
+    """Translates a protocol's messages into a session's commands, and its events into messages."""
+
     def __init__(self, protocol: str, services: Services) -> None:
-        engines = self.engines = services.engines
-        self.settings = engines.settings
+        self.engines = services.engines
+        self.settings = self.engines.settings
         self.metrics = services.metrics
         self.outbox = Outbox()
         self.channel = OutputChannel(self, self.outbox, self.lead)
-        mouth = ReplyEngines.of(self.settings, engines.llm, engines.voices)
-        self.runner = Runner(
-            self.settings,
-            engines.input_engines,
-            mouth,
-            self._on_event,
-            self.translate_signal,
-            services.observer(protocol),
-        )
-        self.characters = self.runner.core.characters
-        self._live: dict[str, DuplexSocketOutput] = {}
-        self._live_replies: dict[int, DuplexSocketOutput] = {}
+        self.session = Session(self.engines, self._on_event, observer=services.observer(protocol))
+        self._duplex_outputs: dict[str, DuplexSocketOutput] = {}
+        self._duplex_replies: dict[int, DuplexSocketOutput] = {}
 
     @abstractmethod
-    async def handle(self, message: str | bytes) -> None:
-        """Act on one message of the client's, or tell it why not."""
+    def handle(self, message: str | bytes) -> None:
+        """Act on one message, or send an error. It never waits, so that nothing holds up later audio."""
 
     @abstractmethod
-    def translate(self, event: events.Event) -> None: ...
+    def translate(self, event: SessionEvent) -> None: ...
 
     @abstractmethod
-    def translate_signal(self, signal: Signal) -> None: ...
-
-    @abstractmethod
-    def lead(self) -> float: ...
+    def lead(self) -> float:
+        """How many seconds ahead of playback audio may be sent."""
 
     @abstractmethod
     def send_audio(self, reply: int, data: bytes) -> None: ...
@@ -78,30 +68,48 @@ class Client(ABC):
     @abstractmethod
     def send_visemes(self, reply: int, visemes: Sequence[Viseme], words: Sequence[Word]) -> None: ...
 
-    def open_character(self, opened: commands.OpenCharacter, *, may_be_live: bool = True) -> None:
-        name = opened.character
+    def schedule(self, step: Step, ordering: Ordering, on_error: Callable[[ProtocolError], None]) -> None:
+        """Run a message's step in its place. If that refuses the message, the session goes on."""
+
+        def run() -> None:
+            try:
+                step()
+            except ProtocolError as error:
+                on_error(error)
+
+        async def run_async() -> None:
+            try:
+                if rest := step():
+                    await rest
+            except ProtocolError as error:
+                on_error(error)
+
+        self.session.schedule(run_async if inspect.iscoroutinefunction(step) else run, ordering)
+
+    def open_character(self, command: commands.OpenCharacter, *, use_duplex: bool = True) -> None:
+        name = command.character
         self.close_character(name)
-        on_played = partial(self.runner.observer.played, name)
-        live = self._open_live(name, on_played) if may_be_live else None
-        output = live or SocketOutput(self.channel, self.settings.audio.buffer, on_played)
-        self.runner.add_character(replace(opened, rewinds=live is not None), output)
-        self.metrics.characters.inc()
+        on_played = partial(self.session.observer.played, name)
+        duplex = self._open_duplex(name, on_played) if use_duplex else None
+        output = duplex or SocketOutput(self.channel, self.settings.audio.buffer, on_played)
+        self.session.open_character(replace(command, rewinds=duplex is not None), output)
+        self.metrics.characters.inc(self.session.query.is_open(name))
 
     def close_character(self, name: str) -> None:
-        if name in self.characters and not self.runner.over.done():
-            self.runner.remove_character(name)
+        if self.session.query.is_open(name) and not self.session.over.done():
+            self.session.apply(commands.CloseCharacter(name))
             self.metrics.characters.dec()
-        if live := self._live.pop(name, None):
-            live.close()
+        if duplex := self._duplex_outputs.pop(name, None):
+            duplex.close()
 
     def feed(self, microphone: SocketMicrophone, character: str, data: bytes) -> None:
         whole = microphone.feed(data)
-        if live := self._live.get(character):
+        if duplex := self._duplex_outputs.get(character):
             samples = pcm.decode(whole, microphone.format.encoding)
-            live.overhear(microphone.name, Audio(samples, microphone.format.rate))
+            duplex.mix_in(microphone.name, Audio(samples, microphone.format.rate))
 
     def format_of(self, reply: int) -> Format:
-        source = self._live_replies.get(reply) or self.channel.tracks.get(reply) or self.channel
+        source = self._duplex_replies.get(reply) or self.channel.tracks.get(reply) or self.channel
         return source.format
 
     def require_llm(self, what: str) -> None:
@@ -110,16 +118,13 @@ class Client(ABC):
                 "unsupported", f"Moshi alone has no LLM to read {what}: speak, or serve --preset chain"
             )
 
-    def notify(self, message: str) -> None:
-        self.runner.post(NoticeRaised(message))
-
     async def close(self) -> None:
-        self.metrics.characters.dec(len(self.characters))
-        await self.runner.close()
-        for live in self._live.values():
-            live.close()
+        self.metrics.characters.dec(len(self.session.query.characters))
+        await self.session.close()
+        for duplex in self._duplex_outputs.values():
+            duplex.close()
 
-    def _open_live(self, name: str, on_played: Callable[[Audio], None]) -> DuplexSocketOutput | None:
+    def _open_duplex(self, name: str, on_played: Callable[[Audio], None]) -> DuplexSocketOutput | None:
         if self.engines.duplex is None:
             return None
         try:
@@ -127,21 +132,22 @@ class Client(ABC):
         except BackchatError as error:
             if self.engines.llm is None:
                 raise ProtocolError("limit", str(error)) from None
-            self.notify(f"{name} speaks without Moshi. {error}")
+            self.session.notify(f"{name} speaks without Moshi. {error}")
             return None
-        self._live[name] = DuplexSocketOutput(name, stream, self.channel, self.settings, on_played)
-        return self._live[name]
+        self._duplex_outputs[name] = DuplexSocketOutput(name, stream, self.channel, self.settings, on_played)
+        return self._duplex_outputs[name]
 
-    def _on_event(self, event: events.Event) -> None:
-        self.metrics.count(event)
+    def _on_event(self, event: SessionEvent) -> None:
+        if isinstance(event, events.Event):
+            self.metrics.count(event)
         match event:
-            case events.ReplyStarted() if event.character in self._live:
-                self._live_replies[event.reply] = self._live[event.character]
-                self._live[event.character].begin_reply(event.reply)
-            case events.ReplyPaused() | events.ReplyResumed() if event.reply in self._live_replies:
-                self._live_replies[event.reply].set_paused(isinstance(event, events.ReplyPaused))
-            case events.ReplyDone() if event.reply in self._live_replies:
-                self._live_replies.pop(event.reply).end_reply(event.interrupted)
+            case events.ReplyStarted() if event.character in self._duplex_outputs:
+                self._duplex_replies[event.reply] = self._duplex_outputs[event.character]
+                self._duplex_replies[event.reply].begin_reply(event.reply)
+            case events.ReplyPaused() | events.ReplyResumed() if event.reply in self._duplex_replies:
+                self._duplex_replies[event.reply].set_paused(isinstance(event, events.ReplyPaused))
+            case events.ReplyDone() if event.reply in self._duplex_replies:
+                self._duplex_replies.pop(event.reply).end_reply(event.interrupted)
         self.translate(event)
-        if isinstance(event, events.ReplyText) and event.reply in self._live_replies:
-            self._live_replies[event.reply].send_words(event.text, event.at)
+        if isinstance(event, events.ReplyText) and event.reply in self._duplex_replies:
+            self._duplex_replies[event.reply].send_words(event.text, event.at)

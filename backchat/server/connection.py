@@ -1,4 +1,4 @@
-"""Joins a session to a socket for as long as both last."""
+"""Runs a client over a socket, until either ends."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ class Endpoint(Protocol):
 
     async def serve(self, socket: Socket, request: Request) -> None: ...
 
-    def error(self, refusal: ProtocolError) -> wire.Json:
-        """The refusal of a whole socket, in this protocol's words."""
+    def error(self, error: ProtocolError) -> wire.Json:
+        """The message that refuses a whole socket, in this protocol's format."""
 
     async def close(self) -> None: ...
 
@@ -33,11 +33,11 @@ class Endpoint(Protocol):
 async def next_message(socket: Socket, closing: asyncio.Event) -> str | bytes:
     """For a socket that has no session yet, and so nothing to finish when the server closes."""
 
-    async def see_off() -> None:
+    async def close_on_shutdown() -> None:
         await closing.wait()
         await socket.close(*_SHUTTING_DOWN)
 
-    watcher = asyncio.create_task(see_off())
+    watcher = asyncio.create_task(close_on_shutdown())
     try:
         return await socket.recv()
     finally:
@@ -45,42 +45,43 @@ async def next_message(socket: Socket, closing: asyncio.Event) -> str | bytes:
 
 
 async def converse(
-    socket: Socket, session: Client, closing: asyncio.Event, first: str | bytes | None = None
+    socket: Socket, client: Client, closing: asyncio.Event, first: str | bytes | None = None
 ) -> None:
     """Returns when the socket has closed. Once `closing` is set, the replies under way may still end."""
-    settings, runner = session.settings.server, session.runner
+    settings, session = client.settings.server, client.session
 
     async def read() -> None:
         message = await socket.recv() if first is None else first
-        while not runner.over.done():
-            await session.handle(message)
+        while not session.over.done():
+            client.handle(message)
             await asyncio.sleep(0)  # a flood of messages must leave time for other clients
-            await session.outbox.has_room()
+            await client.outbox.has_room()
+            await session.wait_for_room()
             message = await socket.recv()
 
     async def drain() -> None:
         await closing.wait()
-        runner.post(commands.EndInput())
+        session.send(commands.EndInput())
         await asyncio.sleep(settings.drain)
-        runner.post(commands.Stop())
+        session.send(commands.Stop())
 
-    writing = asyncio.create_task(session.outbox.deliver(socket, settings.patience))
+    writing = asyncio.create_task(client.outbox.deliver(socket, settings.patience))
     watching = asyncio.create_task(socket.wait_closed())
     tasks = [writing, watching, asyncio.create_task(read()), asyncio.create_task(drain())]
     try:
-        done, _ = await asyncio.wait([*tasks, runner.over], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([*tasks, session.over], return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
-        runner.raise_failure()
+        session.raise_failure()
         if not watching.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout(FAREWELL_SECONDS):
-                    await session.outbox.emptied()
+                    await client.outbox.emptied()
             await _close(socket, *_SHUTTING_DOWN)
     except ConnectionClosed:
         pass
     except TimeoutError:
-        socket.abort()  # it has stopped reading, so it would not read a goodbye either
+        socket.abort()  # it has stopped reading, so it would not read a close frame either
     except Exception:
         logging.getLogger("backchat").exception("a conversation failed")
         await _close(socket, CloseCode.INTERNAL_ERROR, "the conversation failed: see the server's log")
@@ -88,6 +89,13 @@ async def converse(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+    # Messages that arrived just before the socket closed still count.
+    with suppress(ConnectionClosed, TimeoutError):
+        async with asyncio.timeout(FAREWELL_SECONDS):
+            while not session.over.done():
+                await session.wait_for_room()
+                client.handle(await socket.recv())
+                await asyncio.sleep(0)
 
 
 async def _close(socket: Socket, code: CloseCode, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""A duplex model at the near end of a socket, which has no steady clock for it to run on."""
+"""A duplex model's output for a socket. It keeps its own clock, since a socket's audio has no steady one."""
 
 import asyncio
 from collections import deque
@@ -19,7 +19,7 @@ from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, spread_words
 from backchat.pipeline.voice.visemes import guess_visemes
 from backchat.server.output import OutputChannel
 
-# A reply is known of only once its first word is, so this much of the sound before is kept.
+# A reply is detected only at its first word, so this much of the sound before that is kept.
 PRE_ROLL_BLOCKS = BLOCKS_PER_SECOND * 6 // 10
 BLOCKS_PER_FRAME = 4
 # A microphone's audio waits this long, so that the network's jitter leaves no holes in it.
@@ -44,18 +44,18 @@ class DuplexSocketOutput(DuplexOutput):
         self.format = channel.format
         self._channel = channel
         self._on_played = on_played
-        self._voices: dict[str, tuple[Resampler, PlayQueue]] = {}
+        self._microphones: dict[str, tuple[Resampler, PlayQueue]] = {}
         self._blocks: deque[Samples] = deque(maxlen=PRE_ROLL_BLOCKS)
         self._reply: int | None = None
         self._seconds_sent = 0.0
         self._paused = False
         self._to_client = Resampler(self.format.rate, live=True)
 
-    def overhear(self, microphone: str, audio: Audio) -> None:
-        if microphone not in self._voices:
-            self._voices[microphone] = Resampler(DUPLEX_RATE, live=True), PlayQueue()
-            self._voices[microphone][1].append(silence(round(CUSHION_SECONDS * DUPLEX_RATE)))
-        resampler, queue = self._voices[microphone]
+    def mix_in(self, microphone: str, audio: Audio) -> None:
+        if microphone not in self._microphones:
+            self._microphones[microphone] = Resampler(DUPLEX_RATE, live=True), PlayQueue()
+            self._microphones[microphone][1].append(silence(round(CUSHION_SECONDS * DUPLEX_RATE)))
+        resampler, queue = self._microphones[microphone]
         if queue.appended - queue.taken < LONGEST_BACKLOG * DUPLEX_RATE:
             queue.append(resampler.convert(audio))
 
@@ -71,7 +71,7 @@ class DuplexSocketOutput(DuplexOutput):
         if self._reply is not None:
             words = spread_words(text, len(text) / CHARACTERS_PER_SECOND)
             timed = [replace(word, start=at + word.start, end=at + word.end) for word in words]
-            self._channel.sink.send_visemes(self._reply, (), timed)
+            self._channel.writer.send_visemes(self._reply, (), timed)
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -88,9 +88,9 @@ class DuplexSocketOutput(DuplexOutput):
             tasks.create_task(super().run(report))
             async for block in endless_silence(DUPLEX_RATE):
                 mixed = block.samples.copy()
-                for microphone, (_, queue) in list(self._voices.items()):
+                for microphone, (_, queue) in list(self._microphones.items()):
                     if queue.taken == queue.appended:
-                        del self._voices[microphone]
+                        del self._microphones[microphone]
                     mixed += queue.take(len(mixed))
                 await self.hear(Audio(mixed.clip(-1, 1), DUPLEX_RATE))
 
@@ -105,8 +105,8 @@ class DuplexSocketOutput(DuplexOutput):
             return
         while self._blocks:
             blocks = [self._blocks.popleft() for _ in range(min(BLOCKS_PER_FRAME, len(self._blocks)))]
-            audio, sink = Audio(np.concatenate(blocks), DUPLEX_RATE), self._channel.sink
+            audio, writer = Audio(np.concatenate(blocks), DUPLEX_RATE), self._channel.writer
             cues = [replace(cue, at=self._seconds_sent + cue.at) for cue in guess_visemes(audio)]
-            sink.send_visemes(self._reply, cues, ())
-            sink.send_audio(self._reply, pcm.encode(self._to_client.convert(audio), self.format.encoding))
+            writer.send_visemes(self._reply, cues, ())
+            writer.send_audio(self._reply, pcm.encode(self._to_client.convert(audio), self.format.encoding))
             self._seconds_sent += audio.seconds

@@ -1,4 +1,4 @@
-"""The output that plays into a socket, a little ahead of where it reckons the client's loudspeaker is."""
+"""The output that plays into a socket, a little ahead of the client's estimated playback."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ TICK_SECONDS = 0.02
 LARGEST_FRAME = 16 * 1024
 
 
-class Sink(Protocol):
+class MessageWriter(Protocol):
     """Puts a reply's sound into a protocol's messages."""
 
     def send_audio(self, reply: int, data: bytes) -> None: ...
@@ -34,7 +34,7 @@ class Sink(Protocol):
 class OutputChannel:
     """What the outputs of one socket share."""
 
-    sink: Sink
+    writer: MessageWriter
     outbox: Outbox
     lead: Callable[[], float]
     """Seconds that audio may be ahead of playback. If infinite, whatever is sent counts as played."""
@@ -65,7 +65,7 @@ class Track:
         self.position = 0.0
         self.reported = 0.0
         self.seconds_written = 0.0
-        self.lips: deque[tuple[list[Viseme], list[Word]]] = deque()
+        self.timings: deque[tuple[list[Viseme], list[Word]]] = deque()
         self.ended = False
         self.underruns = 0
         self._has_visemes = False
@@ -93,7 +93,7 @@ class Track:
         if speech.text:
             self._has_visemes = bool(speech.visemes)
         visemes = speech.visemes if self._has_visemes else guess_visemes(speech.audio)
-        self.lips.append(
+        self.timings.append(
             (
                 [replace(cue, at=at + cue.at) for cue in visemes],
                 [replace(word, start=at + word.start, end=at + word.end) for word in words],
@@ -118,7 +118,7 @@ class Track:
 
 
 class SocketOutput:
-    """Nothing is sent twice, so after a pause it goes on from the very sample, and not from a word."""
+    """Nothing is sent twice, so a paused reply resumes at the same sample, and not at a word's start."""
 
     def __init__(
         self, channel: OutputChannel, buffer_seconds: float, on_played: Callable[[Audio], None]
@@ -148,7 +148,7 @@ class SocketOutput:
             track.unsent = np.concatenate([track.unsent, track.resampler.flush()])
             track.ended = True
             if track.seconds_written:
-                track.lips.append(([Viseme(track.seconds_written, "sil")], []))
+                track.timings.append(([Viseme(track.seconds_written, "sil")], []))
             self._woken.set()
 
     def play(self, reply: int, at: float) -> None:
@@ -198,11 +198,11 @@ class SocketOutput:
 
     def _send(self, track: Track) -> None:
         channel, width = self._channel, pcm.SAMPLE_BYTES[track.format.encoding]
-        while track.lips and (track.sent or len(track.unsent)):
-            channel.sink.send_visemes(track.reply, *track.lips.popleft())
+        while track.timings and (track.sent or len(track.unsent)):
+            channel.writer.send_visemes(track.reply, *track.timings.popleft())
         while len(track.unsent) and not channel.outbox.backed_up:
             count = int(min(channel.room(track), LARGEST_FRAME)) // width
             if count < min(len(track.unsent), TICK_SECONDS / 2 * track.format.rate):
                 break
-            channel.sink.send_audio(track.reply, pcm.encode(track.take(count), track.format.encoding))
+            channel.writer.send_audio(track.reply, pcm.encode(track.take(count), track.format.encoding))
             self._drained.set()

@@ -119,7 +119,7 @@ async def test_with_a_wake_word_the_television_is_ignored_and_a_follow_up_needs_
     ],
 )
 def test_wake_words_are_whole_words_however_they_are_spelt(phrase, text, wakes):
-    assert EndpointingRules.of("en", [phrase]).wakes(text) == wakes
+    assert EndpointingRules.of("en", [phrase]).has_wake_word(text) == wakes
 
 
 @in_virtual_time

@@ -2,65 +2,69 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from backchat import events
+from backchat.agent.core.memory.eviction import Summariser, oversize_entries
 from backchat.agent.core.memory.history import History
+from backchat.agent.core.replies.finished import FinishedReply
+from backchat.agent.core.replies.improvisation import Improvisation
 from backchat.agent.core.replies.reply import ReplyState
 from backchat.agent.core.state import CoreState
 from backchat.agent.messages import commands, observations
-from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill, Summarise
+from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill
 from backchat.agent.messages.memory import Entry, Memory
 from backchat.agent.messages.merge import merged
 from backchat.agent.messages.persona import Persona
 from backchat.agent.messages.prompt import Prompt
 from backchat.agent.messages.signals import ReplyCommitted
 
-# A game character's memory has to fit one message, however large the LLM's context.
-MAX_HISTORY_BYTES = 12_000
-MAX_UNSUMMARISED_BYTES = 24_000
-CUTTABLE_REPLIES = 64
-
-
-@dataclass
-class _Improvisation:
-    """A reply that the output is making up by itself."""
-
-    id: int
-    begun_at: float
-    words: list[str] = field(default_factory=list)
-
 
 class CharacterState:
-    """A reply begins as a draft, which nobody hears and which leaves no trace, until it is committed."""
+    """A reply begins as a draft, which is not heard and not in the history until it is committed."""
 
-    def __init__(self, opened: commands.OpenCharacter, state: CoreState) -> None:
+    def __init__(
+        self, opened: commands.OpenCharacter, state: CoreState, speaks_for: "CharacterState | None"
+    ) -> None:
         self.name = opened.character
         self.persona = opened.persona
         memory = opened.memory
-        unsummarised, entries = (
-            tuple(map(state.identified, part)) for part in (memory.unsummarised, memory.entries)
+        unsummarised = tuple(map(state.with_id, memory.unsummarised))
+        self.history = History(
+            Memory(memory.summary, unsummarised, tuple(map(state.with_id, memory.entries)))
         )
-        self.history = History(Memory(memory.summary, unsummarised, entries))
         self.scene_members: Sequence[CharacterState] = (self,)
         """Those who share its floor and hear it, itself included."""
+        self.speaks_for = speaks_for
+        self.proxies: list[CharacterState] = []
+        """The characters that speak for this one."""
         self.current: ReplyState | None = None
+        self.improvisation: Improvisation | None = None
         self.held = False
         self.last_reply = 0
         self.quiet_since = -math.inf
+        self.sounds_until = -math.inf
+        """When the last reply, its own or a proxy's, stops sounding at the client."""
         self._rewinds = opened.rewinds
         self._state = state
-        self._improvisation: _Improvisation | None = None
-        self._summarising: str | None = None
-        """The summary that the LLM is now continuing."""
+        self._summariser = Summariser(self.history)
         self._summarise()
         self.prefill()
 
     @property
     def npc(self) -> str | None:
+        """Its name in events, which only a game character has."""
         return self.name if self.persona.name else None
 
-    def become(self, persona: Persona) -> None:
+    @property
+    def is_speaking(self) -> bool:
+        return self.current.spoken if self.current else self.improvisation is not None
+
+    @property
+    def is_replying(self) -> bool:
+        return any(character.current or character.improvisation for character in (self, *self.proxies))
+
+    def set_persona(self, persona: Persona) -> None:
         self.persona = persona
         self.history.revision += 1
         self.prefill()
@@ -70,8 +74,8 @@ class CharacterState:
             self._state.decide(Prefill(self.name, self._prompt(self.persona), self.persona.options))
 
     def remember(self, entry: Entry, before: str | None = None) -> None:
-        self.history.add(self._state.identified(entry), before)
-        self._keep_small()
+        self.history.add(self._state.with_id(entry), before)
+        self._limit_history()
         self.prefill()
 
     def forget(self, entry: str) -> None:
@@ -80,32 +84,27 @@ class CharacterState:
         self.prefill()
 
     def merge(self, base: Memory, theirs: Memory) -> None:
-        self.history.become(merged(base, self.history.memory, theirs))
-        self._keep_small()
+        self.history.replace_all(merged(base, self.history.memory, theirs))
+        self._limit_history()
         self._summarise()
         self.prefill()
 
     def take_result(self, call: str, result: str | None) -> None:
         if (entry := self.history.find(call)) and entry.call:
             self.history.rewrite(replace(entry, call=replace(entry.call, result=result)))
-            self._keep_small()
+            self._limit_history()
 
     def evict(self, entries: Collection[str]) -> None:
-        """A game character keeps the gist of the entries that leave its prompt."""
-        history = self.history
-        removed = history.remove(entries)
-        if self.persona.name:
-            history.unsummarised += [entry for entry in removed if entry.text or entry.call]
-            while sum(entry.size for entry in history.unsummarised) > MAX_UNSUMMARISED_BYTES:
-                del history.unsummarised[0]
+        """Take entries out of the prompt. A game character keeps a summary of them."""
+        if self.npc:
+            self._summariser.evict(entries)
             self._summarise()
+        else:
+            self.history.remove(entries)
 
-    def take_summary(self, news: observations.Summarised) -> None:
-        continued, self._summarising = self._summarising, None
-        if news.entries:
-            if continued == self.history.summary:  # else a merge has brought one that it would drop
-                self.history.summary = news.summary
-                self.history.unsummarised = [e for e in self.history.unsummarised if e.id not in news.entries]
+    def take_summary(self, result: observations.Summarised) -> None:
+        self._summariser.take(result)
+        if result.entries:
             self._summarise()
             self.prefill()
 
@@ -116,9 +115,8 @@ class CharacterState:
             persona = replace(persona, background=False)
         reply = ReplyState(next(state.reply_ids), request, persona, self.history.revision, turn_end, state.t)
         state.replies[reply.id] = reply
-        source = (
-            self._prompt(persona).answering(request.trigger) if request.script is None else request.script
-        )
+        script = request.script
+        source = self._prompt(persona).answering(request.trigger) if script is None else script
         state.decide(Generate(self.name, reply.id, source, persona))
         return reply
 
@@ -129,22 +127,23 @@ class CharacterState:
     def commit(self, draft: ReplyState) -> None:
         self.end_improvisation(interrupted=True)
         self.current, self.last_reply = draft, draft.id
-        trigger = draft.request.trigger and self._state.identified(draft.request.trigger)
+        trigger = draft.request.trigger and self._state.with_id(draft.request.trigger)
         draft.request = replace(draft.request, trigger=trigger)
-        # Its place is kept from the start, so that whatever happens while it plays comes after it.
-        entry = self._state.identified(Entry("reply"))
-        for member in self.scene_members:
-            if trigger and (member is self or trigger.kind == "line"):
+        # An empty entry is added now, so that whatever happens while the reply plays comes after it.
+        entry = self._state.with_id(Entry("reply"))
+        overheard = replace(entry, kind="line", speaker=self.persona.name)
+        for member in self._hearers:
+            is_own = member in (self, self.speaks_for)
+            if trigger and (is_own or trigger.kind == "line"):
                 member.history.add(trigger)
-            overheard = replace(entry, kind="line", speaker=self.persona.name)
-            member.history.add(entry if member is self else overheard)
-        draft.entry, draft.histories = entry.id, [member.history for member in self.scene_members]
+            member.history.add(entry if is_own else overheard)
+        draft.entry, draft.histories = entry.id, [member.history for member in self._hearers]
         self._state.decide(ReplyCommitted(draft.id, self.name, entry.id, draft.request.id))
 
     def interrupt(self) -> None:
         if self.current:
             self.current.interrupted = True
-            self._conclude(self.current)
+            self._finish(self.current)
 
     def fail(self, code: str, message: str) -> None:
         reply = self.current.id if self.current else None
@@ -153,88 +152,92 @@ class CharacterState:
         self.interrupt()
 
     def advance_playback(self, spoken_over: bool) -> None:
-        """Pause or play the current reply, and tell of whatever its playback has reached."""
+        """Pause or play the current reply, and emit the subtitles and actions that playback has reached."""
         reply, state = self.current, self._state
         if reply is None:
             return
-        state.decide(*reply.announcements(state.t))
+        state.decide(*reply.due_events(state.t))
         if not reply.finished:
-            self._keep_quiet(reply, self.held or (spoken_over and reply.spoken))
-            state.decide(*reply.announcements(state.t))
+            is_held = self.held or self.name in state.silenced
+            self._set_paused(reply, is_held or (spoken_over and reply.spoken))
+            state.decide(*reply.due_events(state.t))
         for call in reply.actions_reached():
-            entry = state.identified(Entry("action", call=call))
-            self.history.add_action(entry, reply.entry)
+            entry = state.with_id(Entry("action", call=call))
+            for character in filter(None, (self, self.speaks_for)):
+                character.history.add_action(entry, reply.entry)
             state.calls.add(entry.id, reply)
             state.decide(reply.action_event(state.t, entry.id, call))
         if reply.finished:
-            self._conclude(reply)
+            self._finish(reply)
 
     def improvise(self, word: str) -> None:
         if self.current:
             return
-        t, decide, said = self._state.t, self._state.decide, self._improvisation
+        t, decide, said = self._state.t, self._state.decide, self.improvisation
         if said is None:
-            said = self._improvisation = _Improvisation(next(self._state.reply_ids), t)
+            said = self.improvisation = Improvisation(next(self._state.reply_ids), t)
             decide(events.ReplyStarted(t, said.id, self.name, delay=None, npc=self.npc))
-        said.words.append(word)
-        decide(events.ReplyText(t, said.id, word, t - said.begun_at, npc=self.npc))
+        said.words.append((t - said.started_at, word))
+        decide(events.ReplyText(t, said.id, word, t - said.started_at, npc=self.npc))
 
     def end_improvisation(self, interrupted: bool) -> None:
-        said, self._improvisation = self._improvisation, None
-        if said:
-            text = " ".join(said.words)
-            self.history.add(self._state.identified(Entry("reply", text)))
-            self._keep_small()
-            self._state.decide(
-                events.ReplyDone(self._state.t, said.id, text, text, interrupted, underruns=0, npc=self.npc)
-            )
+        said, self.improvisation = self.improvisation, None
+        if said is None:
+            return
+        state, text = self._state, said.text
+        entry = state.with_id(Entry("reply", text))
+        self.history.add(entry)
+        finished = FinishedReply(self.name, entry.id, [self.history], said.timed(), text, interrupted)
+        state.finished.add(said.id, finished, said.report)
+        self.sounds_until = state.t
+        self._limit_history()
+        state.decide(events.ReplyDone(state.t, said.id, text, text, interrupted, underruns=0, npc=self.npc))
+
+    @property
+    def _hearers(self) -> list["CharacterState"]:
+        """Those whose histories its replies join."""
+        return [*self.scene_members, *filter(None, [self.speaks_for])]
 
     def _prompt(self, persona: Persona) -> Prompt:
         history = self.history
         return Prompt(persona.instructions, tuple(history.entries), history.summary, bool(persona.name))
 
-    def _keep_quiet(self, reply: ReplyState, quiet: bool) -> None:
-        """Fall silent, or go on from the start of the word that was cut."""
-        if reply.paused == quiet:
+    def _set_paused(self, reply: ReplyState, paused: bool) -> None:
+        """A reply resumes at the start of the word that was cut, if the output can rewind."""
+        if reply.paused == paused:
             return
         t, decide = self._state.t, self._state.decide
-        reply.paused = quiet
-        at = reply.script.word_start(reply.position) if self._rewinds else reply.position
+        reply.paused = paused
+        at = reply.timed.word_start(reply.position) if self._rewinds else reply.position
         if reply.spoken:
-            decide(Pause(self.name) if quiet else Play(self.name, reply.id, at))
-        if reply.started and quiet:
+            decide(Pause(self.name) if paused else Play(self.name, reply.id, at))
+        if reply.started and paused:
             decide(events.ReplyPaused(t, reply.id, **reply.labels))
         elif reply.started:
             decide(events.ReplyResumed(t, reply.id, at, **reply.labels))
 
-    def _conclude(self, reply: ReplyState) -> None:
-        state = self._state
-        reply.record_heard(reply.heard)
+    def _finish(self, reply: ReplyState) -> None:
+        state, heard = self._state, reply.heard
+        for history in reply.histories:
+            history.set_text(reply.entry, heard)
         if reply.ended and reply.ended.too_long and reply.request.trigger:
-            # Kept, it would push every earlier turn out of the context.
+            # A line that is too long for the context would push every earlier turn out of it.
             reply.retract()
         self.current, self.quiet_since = None, state.t
+        (self.speaks_for or self).sounds_until = max(state.t, 0 if reply.interrupted else reply.sounds_until)
         self.discard(reply)
-        state.finished[reply.id] = reply
-        if len(state.finished) > CUTTABLE_REPLIES:
-            del state.finished[next(iter(state.finished))]
+        speech = reply.timed if reply.spoken else None
+        finished = FinishedReply(self.name, reply.entry, reply.histories, speech, heard, reply.interrupted)
+        state.finished.add(reply.id, finished, reply.report)
         state.decide(*reply.last_events(state.t))
-        for member in self.scene_members:
-            member._keep_small()
+        for member in self._hearers:
+            member._limit_history()
             if not reply.interrupted:
                 member.prefill()
 
-    def _keep_small(self) -> None:
-        if self.persona.name and sum(entry.size for entry in self.history.entries) > MAX_HISTORY_BYTES:
-            shorter = list(self._prompt(self.persona).shortenings())
-            fitting = (ids for kept, ids in shorter if sum(e.size for e in kept.entries) <= MAX_HISTORY_BYTES)
-            self.evict(next(fitting, shorter[-1][1]))
+    def _limit_history(self) -> None:
+        if self.npc and (entries := oversize_entries(self.history)):
+            self.evict(entries)
 
     def _summarise(self) -> None:
-        if self.history.unsummarised and self._summarising is None:
-            self._summarising = self.history.summary
-            self._state.decide(
-                Summarise(
-                    self.name, self.persona.name, self.history.summary, tuple(self.history.unsummarised)
-                )
-            )
+        self._state.decide(*self._summariser.requests(self.name, self.persona.name))

@@ -1,18 +1,17 @@
-"""The pure core: observations in, commands and events out. It never waits and never reads a clock."""
+"""The pure core: observations in, effects and events out. It never waits and never reads a clock."""
 
-from dataclasses import replace
 from typing import assert_never
 
 from backchat import events
 from backchat.agent.core.character import CharacterState
-from backchat.agent.core.floor import Floor, FloorPriority, FloorRequest, interrupt_for, replies_around
-from backchat.agent.core.state import CoreState, Decision
+from backchat.agent.core.floor import Floor, FloorPriority, FloorRequest, interrupt_for
+from backchat.agent.core.state import CoreState
 from backchat.agent.core.turns.endpointing import EndpointingRules
 from backchat.agent.core.turns.player import PlayerState
 from backchat.agent.core.turns.tracker import TurnTracker
 from backchat.agent.messages import commands, observations
-from backchat.agent.messages.effects import Finish
-from backchat.agent.messages.memory import UNNAMED, Memory
+from backchat.agent.messages.effects import Decision, Finish
+from backchat.agent.messages.memory import UNNAMED
 from backchat.config.settings import Settings
 from backchat.pipeline.output import reports
 
@@ -52,7 +51,7 @@ class Core:
     def step(self, t: float, observation: observations.Observation) -> list[Decision]:
         state = self.state
         state.t, state.decisions = t, []
-        self._learn(observation)
+        self._apply(observation)
         self._advance_playback()
         for player in self.players.values():
             if player.tracker.turn:
@@ -60,7 +59,7 @@ class Core:
         self._advance_playback()
         for request in state.calls.follow_ups():
             if character := self.characters.get(request.character):
-                self._ask(character, request)
+                self._request_reply(character, request)
         while self.floor.advance(self._speakers()):
             self._advance_playback()
         if self._input_ended and self._is_idle():
@@ -70,17 +69,12 @@ class Core:
             state.decide(Finish())
         return state.decisions
 
-    def memory_of(self, name: str) -> Memory:
-        """With as much of a reply under way as has been heard."""
-        character = self.characters[name]
-        heard = {reply.entry: replace(reply, interrupted=True).heard for reply in replies_around(character)}
-        memory = character.history.memory
-        return replace(
-            memory, entries=tuple(replace(e, text=heard.get(e.id, e.text)) for e in memory.entries)
-        )
+    @property
+    def has_open_turn(self) -> bool:
+        return any(player.tracker.turn for player in self.players.values())
 
-    def _learn(self, observation: observations.Observation) -> None:
-        # News of a reply that was dropped, or of a character or microphone that was closed, finds no owner.
+    def _apply(self, observation: observations.Observation) -> None:
+        # Late observations, about a reply, character or microphone that is gone, are ignored.
         if isinstance(observation, observations.InputObservation):
             if player := self.players.get(observation.microphone):
                 player.learn(observation)
@@ -89,7 +83,7 @@ class Core:
                 reply.learn(self.state.t, observation)
         elif isinstance(observation, _OfOneCharacter):
             if character := self.characters.get(observation.character):
-                self._tell(character, observation)
+                self._apply_to(character, observation)
         else:
             match observation:
                 case commands.OpenCharacter():
@@ -99,11 +93,11 @@ class Core:
                 case commands.CloseScene(scene):
                     self.floor.close_scene(scene)
                 case commands.OpenMicrophone():
-                    self._listen(observation)
+                    self._open_microphone(observation)
                 case commands.CloseMicrophone(microphone):
                     self.players.pop(microphone).abandon_turn()
-                case commands.EndTurn(microphone):
-                    self.players[microphone].tracker.close()
+                case commands.EndTurn(microphone, answered):
+                    self.players[microphone].tracker.close(answered)
                 case commands.AbandonTurn(microphone):
                     self.players[microphone].abandon_turn()
                 case commands.EndInput():
@@ -120,10 +114,9 @@ class Core:
                     for character in self._one_or_all(name):
                         character.held = held
                 case commands.ReportPlayback():
-                    if reply := self.state.replies.get(observation.reply):
-                        reply.reported = observation.seconds
-                    elif reply := self.state.finished.get(observation.reply):
-                        reply.cut(observation)
+                    self._report_playback(observation)
+                case observations.SilenceQueued(name, queued):
+                    (self.state.silenced.add if queued else self.state.silenced.discard)(name)
                 case reports.NoticeRaised(message):
                     self.state.decide(events.Notice(self.state.t, message))
                 case reports.StageFailed(code, message, None):
@@ -134,14 +127,14 @@ class Core:
                 case _:
                     assert_never(observation)
 
-    def _tell(self, character: CharacterState, observation: _OfOneCharacter) -> None:
+    def _apply_to(self, character: CharacterState, observation: _OfOneCharacter) -> None:
         match observation:
             case commands.UpdateCharacter():
-                character.become(observation.persona)
+                character.set_persona(observation.persona)
             case commands.CloseCharacter():
                 self._close(character)
             case commands.RequestReply():
-                self._ask(character, observation)
+                self._request_reply(character, observation)
             case commands.AddEntry():
                 character.remember(observation.entry, observation.before)
             case commands.RemoveEntry():
@@ -168,34 +161,40 @@ class Core:
     def _open(self, opened: commands.OpenCharacter) -> None:
         if opened.character in self.characters:
             self._close(self.characters[opened.character])
-        character = self.characters[opened.character] = CharacterState(opened, self.state)
+        speaks_for = self.characters.get(opened.speaks_for) if opened.speaks_for else None
+        character = self.characters[opened.character] = CharacterState(opened, self.state, speaks_for)
+        if speaks_for:
+            speaks_for.proxies.append(character)
+        self.state.finished.limit = max(self.state.finished.limit, opened.cuttable_replies)
         for player in self.players.values():
             if player.opened.character == character.name:
-                player.turn_to(character)
+                player.set_addressee(character)
 
     def _close(self, character: CharacterState) -> None:
         for player in self.players.values():
             if player.addressee is character:
-                player.turn_to(None)
+                player.set_addressee(None)
         self.floor.leave_scene(character)
         self.floor.stop(character)
         self.state.calls.forget(character.name)
+        if character.speaks_for:
+            character.speaks_for.proxies.remove(character)
         del self.characters[character.name]
 
-    def _listen(self, opened: commands.OpenMicrophone) -> None:
+    def _open_microphone(self, opened: commands.OpenMicrophone) -> None:
         name = opened.microphone
         if name not in self.players:
             tracker = TurnTracker(name, self._settings, self._rules, self._has_turn_model)
             self.players[name] = PlayerState(opened, tracker, self._rules, self.state, self.floor)
         player = self.players[name]
-        player.turn_to(self.characters.get(opened.character))
+        player.set_addressee(self.characters.get(opened.character))
         player.opened = opened
         turn = self._settings.model_copy(update=opened.turn)
         waits = {"min_wait": turn.min_wait * turn.patience, "max_wait": turn.max_wait * turn.patience}
         player.tracker.settings = turn.model_copy(update=waits)
         player.tracker.push_to_talk = opened.push_to_talk
 
-    def _ask(self, character: CharacterState, request: commands.RequestReply) -> None:
+    def _request_reply(self, character: CharacterState, request: commands.RequestReply) -> None:
         if not self.floor.has_room(request, character):
             return
         t = self.state.t
@@ -206,13 +205,18 @@ class Core:
                     t, request.player, request.trigger.text, t, t, npc=character.npc, id=request.id
                 )
             )
-        self.floor.queue(
-            FloorRequest(
-                character, FloorPriority.PROMPT if request.player is None else FloorPriority.PLAYER, t
-            ),
-            request,
-            t,
-        )
+        priority = FloorPriority.PROMPT if request.player is None else FloorPriority.PLAYER
+        self.floor.queue(FloorRequest(character, priority, t), request, t)
+
+    def _report_playback(self, report: commands.ReportPlayback) -> None:
+        if reply := self.state.replies.get(report.reply):
+            reply.report = report
+        elif finished := self.state.finished.get(report.reply):
+            finished.cut(report)
+        else:
+            for character in self.characters.values():
+                if character.improvisation and character.improvisation.id == report.reply:
+                    character.improvisation.report = report
 
     def _advance_playback(self) -> None:
         for reply in list(self.state.replies.values()):
@@ -223,18 +227,17 @@ class Core:
                 )
 
     def _is_idle(self) -> bool:
-        speaking = any(player.tracker.turn for player in self.players.values())
-        return self.floor.is_quiet and not speaking and not self.state.calls.awaited
+        return self.floor.is_quiet and not self.has_open_turn and not self.state.calls.awaited
 
     def _speakers(self) -> list[FloorRequest]:
         return [
             floor_request
             for player in self.players.values()
-            if player.opened.answered and (floor_request := player.floor_request)
+            if player.is_answered and (floor_request := player.floor_request)
         ]
 
     def _hints(self, player: PlayerState) -> tuple[str, ...]:
-        """The likeliest names last, since a recogniser that is short of room keeps those."""
+        """Names for the recogniser to expect. The likeliest come last, since it keeps the last that fit."""
         character = player.addressee
         if character is None or not character.npc:
             return self._expected

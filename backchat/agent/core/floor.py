@@ -13,8 +13,8 @@ from backchat.agent.messages import commands
 from backchat.pipeline.text.word_errors import words_of
 
 MAX_WAITING = 64
-# Replies to no player that may run at once. More would only make each other stutter.
-MAX_CHATTER = 16
+# How many replies to no player may run at once. More would make each other stutter.
+MAX_UNPROMPTED = 16
 
 
 class FloorPriority(IntEnum):
@@ -25,7 +25,7 @@ class FloorPriority(IntEnum):
 
 @dataclass(frozen=True)
 class FloorRequest:
-    """Someone wants a character to answer."""
+    """A request for a character to speak next."""
 
     character: CharacterState
     priority: FloorPriority
@@ -47,7 +47,7 @@ class _Waiting:
 class _Scene:
     members: list[CharacterState]
     turns: int | None
-    """How many are left, until the last has ended."""
+    """How many turns are left. None once the last has ended."""
     id: events.RequestId
 
 
@@ -70,42 +70,37 @@ class Floor:
         return len(self._waiting) < MAX_WAITING
 
     def queue(self, floor_request: FloorRequest, request: commands.RequestReply, turn_end: float) -> None:
-        bisect.insort(
-            self._waiting,
-            _Waiting(floor_request, request, turn_end),
-            key=lambda waiting: waiting.floor_request.order,
-        )
+        waiting = _Waiting(floor_request, request, turn_end)
+        bisect.insort(self._waiting, waiting, key=lambda other: other.floor_request.order)
 
     def is_free(self, floor_request: FloorRequest, speakers: Iterable[FloorRequest]) -> bool:
-        """`speakers` are the claims of turns that are still open."""
+        """`speakers` are the floor requests of turns that are still open."""
         scene_members = floor_request.character.scene_members
         rivals = (*speakers, *(waiting.floor_request for waiting in self._waiting))
-        return not replies_around(floor_request.character) and not any(
+        return not active_replies(floor_request.character) and not any(
             rival.order < floor_request.order and rival.character in scene_members for rival in rivals
         )
 
     def advance(self, speakers: Sequence[FloorRequest]) -> bool:
-        """Begin the first reply whose turn has come, if there is one."""
-        chatter = sum(reply.request.player is None for reply in self._state.replies.values())
+        """Start the first waiting reply whose floor is free. Returns whether there was one."""
+        unprompted = sum(reply.request.player is None for reply in self._state.replies.values())
         for waiting in self._waiting:
             floor_request = waiting.floor_request
-            if floor_request.priority is not FloorPriority.PLAYER and chatter >= MAX_CHATTER:
+            if floor_request.priority is not FloorPriority.PLAYER and unprompted >= MAX_UNPROMPTED:
                 return False
             if self.is_free(floor_request, speakers):
                 self._waiting.remove(waiting)
-                floor_request.character.commit(
-                    floor_request.character.draft(waiting.request, waiting.turn_end)
-                )
+                character = floor_request.character
+                character.commit(character.draft(waiting.request, waiting.turn_end))
                 return True
         t = self._state.t
         for name, scene in self.scenes.items():
-            if scene.turns is None or not self.is_free(
-                FloorRequest(scene.members[0], FloorPriority.SCENE, t), speakers
-            ):
+            floor_request = FloorRequest(scene.members[0], FloorPriority.SCENE, t)
+            if scene.turns is None or not self.is_free(floor_request, speakers):
                 continue
             if scene.turns == 0:
-                self._rest(name)
-            elif chatter < MAX_CHATTER:
+                self._end_scene_turns(name)
+            elif unprompted < MAX_UNPROMPTED:
                 scene.turns -= 1
                 speaker = _next_speaker(scene.members)
                 speaker.commit(speaker.draft(commands.RequestReply(speaker.name, id=scene.id), t))
@@ -128,7 +123,7 @@ class Floor:
             self._state.decide(*unsaid.last_events(t))
         for name, scene in self.scenes.items():
             if character in scene.members:
-                self._rest(name)
+                self._end_scene_turns(name)
 
     def open_scene(self, opened: commands.OpenScene, characters: Mapping[str, CharacterState]) -> None:
         self.close_scene(opened.scene)
@@ -140,7 +135,7 @@ class Floor:
 
     def close_scene(self, name: str) -> None:
         if name in self.scenes:
-            self._rest(name)
+            self._end_scene_turns(name)
             for member in self.scenes.pop(name).members:
                 member.scene_members = (member,)
 
@@ -152,19 +147,20 @@ class Floor:
                 if len(scene.members) < 2:
                     self.close_scene(name)
 
-    def _rest(self, name: str) -> None:
+    def _end_scene_turns(self, name: str) -> None:
         scene = self.scenes[name]
         if scene.turns is not None:
             scene.turns = None
             self._state.decide(events.SceneDone(self._state.t, name, id=scene.id))
 
 
-def replies_around(character: CharacterState) -> list[ReplyState]:
+def active_replies(character: CharacterState) -> list[ReplyState]:
+    """The replies under way in its scene, its own included."""
     return [member.current for member in character.scene_members if member.current]
 
 
 def yields_to(reply: ReplyState, player: str) -> bool:
-    """A player may cut into any reply but one to another player."""
+    """A player may interrupt any reply but one to another player."""
     return reply.request.player in (None, player)
 
 

@@ -1,16 +1,13 @@
-"""What the parts of the core share: the decisions of this step, the replies in hand, and fresh ids."""
+"""What the parts of the core share: this step's time and decisions, the replies, and id counters."""
 
 import itertools
 from dataclasses import replace
 
 from backchat.agent.core.replies.calls import Calls
+from backchat.agent.core.replies.finished import FinishedReplies
 from backchat.agent.core.replies.reply import ReplyState
-from backchat.agent.messages.effects import Effect
+from backchat.agent.messages.effects import Decision
 from backchat.agent.messages.memory import Entry
-from backchat.agent.messages.signals import Signal
-from backchat.events import Event
-
-Decision = Effect | Event | Signal
 
 
 class CoreState:
@@ -19,15 +16,16 @@ class CoreState:
         self.decisions: list[Decision] = []
         self.replies: dict[int, ReplyState] = {}
         """Drafts, and replies under way."""
-        self.finished: dict[int, ReplyState] = {}
-        """The latest replies, whose place in the history can still be cut."""
+        self.finished = FinishedReplies()
         self.calls = Calls()
+        self.silenced: set[str] = set()
+        """The characters that must not sound, because a stop or a pause for them is queued."""
         self.reply_ids = itertools.count(1)
         self._entry_ids = itertools.count(1)
 
     def decide(self, *decisions: Decision) -> None:
         self.decisions += decisions
 
-    def identified(self, entry: Entry) -> Entry:
+    def with_id(self, entry: Entry) -> Entry:
         prefix = "call" if entry.call else "entry"
         return entry if entry.id else replace(entry, id=f"{prefix}_{next(self._entry_ids)}")

@@ -1,4 +1,4 @@
-"""What a front end can ask of a session."""
+"""What a front end can ask of a session. Recordings store these: see `recording/tags.py`."""
 
 from dataclasses import dataclass, field
 
@@ -6,16 +6,20 @@ from backchat.agent.messages.memory import Entry, Memory
 from backchat.agent.messages.persona import Persona
 from backchat.events import RequestId
 
-# What a user or a program asks for.
-
 
 @dataclass(frozen=True)
 class OpenCharacter:
+    """Create a character, or replace the one of that name."""
+
     character: str
     persona: Persona
     memory: Memory = field(default_factory=Memory)
     rewinds: bool = True
     """Whether its output can go back to the start of a word after a pause."""
+    speaks_for: str | None = None
+    """Another character, whose history its replies join, and whose players can interrupt them."""
+    cuttable_replies: int = 64
+    """How many finished replies `ReportPlayback` can still cut. The session keeps the most that is asked."""
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,21 @@ class CloseScene:
 
 @dataclass(frozen=True)
 class OpenMicrophone:
-    """Sent again for the same microphone, it changes how that one is heard."""
+    """Point a microphone at a character. Sent again for the same microphone, it changes these options."""
 
     microphone: str
     player: str
     character: str
     push_to_talk: bool = False
     answered: bool = True
-    """If not, its turns only join the history."""
+    """If false, its turns join the history and get no reply."""
     turn: dict[str, bool | float] = field(default_factory=dict)
     """The `turn` settings that differ for it."""
     id: RequestId = None
+    max_backchannel: float | None = None
+    """Speech over a reply that lasts this many seconds is a barge-in, without waiting for its transcript."""
+    idle_timeout: float | None = None
+    """This many seconds of silence after a reply count as an empty turn."""
 
 
 @dataclass(frozen=True)
@@ -66,21 +74,29 @@ class CloseMicrophone:
 
 @dataclass(frozen=True)
 class EndTurn:
+    """The player has finished, as when a push-to-talk button is released."""
+
     microphone: str
+    answered: bool = True
+    """If false, this turn joins the history and gets no reply."""
 
 
 @dataclass(frozen=True)
 class AbandonTurn:
+    """Discard the open turn."""
+
     microphone: str
 
 
 @dataclass(frozen=True)
 class EndInput:
-    """No more turns will begin, so the conversation is over once all are answered."""
+    """No more turns will begin, so the session is over once all are answered."""
 
 
 @dataclass(frozen=True)
 class ExpectNames:
+    """Add to the recogniser's hints."""
+
     names: tuple[str, ...]
 
 
@@ -92,7 +108,7 @@ class RequestReply:
     trigger: Entry | None = field(default=None, metadata={"alias": "cue"})
     player: str | None = None
     script: str | None = None
-    """The exact words to say."""
+    """The exact words to say, in place of asking the LLM."""
     persona: Persona | None = None
     """For this reply only."""
     id: RequestId = None
@@ -113,7 +129,7 @@ class RemoveEntry:
 
 @dataclass(frozen=True)
 class MergeMemory:
-    """Another conversation with this character has made `theirs` of the memory `base`."""
+    """Take in `theirs`, which another session with this character has made from the memory `base`."""
 
     character: str
     base: Memory
@@ -132,36 +148,37 @@ class AnswerAction:
 
 @dataclass(frozen=True)
 class Stop:
-    """End the reply of a character, or of all, and the replies that wait."""
+    """End the current and waiting replies of one character, or of all."""
 
     character: str | None = None
 
 
 @dataclass(frozen=True)
 class Hold:
+    """Pause or resume the replies of one character, or of all. A pause also holds later replies."""
+
     character: str | None
     held: bool
 
 
 @dataclass(frozen=True)
 class ReportPlayback:
-    """The listener's own word on how much it has played. `final` says that it will play no more."""
+    """How much of a reply the client has played. `final` cuts the reply's text there in the history."""
 
     reply: int
     seconds: float
     final: bool = False
 
 
+WithPersona = OpenCharacter | UpdateCharacter | RequestReply
+MicrophoneCommand = OpenMicrophone | CloseMicrophone | EndTurn | AbandonTurn
 Command = (
     OpenCharacter
     | UpdateCharacter
     | CloseCharacter
     | OpenScene
     | CloseScene
-    | OpenMicrophone
-    | CloseMicrophone
-    | EndTurn
-    | AbandonTurn
+    | MicrophoneCommand
     | EndInput
     | ExpectNames
     | RequestReply

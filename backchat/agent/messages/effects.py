@@ -1,10 +1,12 @@
-"""Everything the core can ask for."""
+"""The work that the core asks the runtime to do."""
 
 from dataclasses import dataclass
 
 from backchat.agent.messages.memory import Entry
 from backchat.agent.messages.persona import Persona
 from backchat.agent.messages.prompt import Prompt
+from backchat.agent.messages.signals import Signal
+from backchat.events import Event
 from backchat.pipeline.chat import GenerationOptions
 
 
@@ -18,6 +20,8 @@ class Transcribe:
 
 @dataclass(frozen=True)
 class RunTurnModel:
+    """Ask the turn model whether this stretch of audio sounds finished."""
+
     microphone: str
     start: float
     until: float
@@ -33,7 +37,7 @@ class ScorePunctuation:
 
 @dataclass(frozen=True)
 class Prefill:
-    """Warm the LLM for this character's next turn."""
+    """Have the LLM read this character's history now, so that its next turn costs only its own words."""
 
     character: str
     prompt: Prompt
@@ -83,7 +87,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class Finish:
-    pass
+    """End the session."""
 
 
 Effect = (
@@ -98,3 +102,5 @@ Effect = (
     | Drop
     | Finish
 )
+Decision = Effect | Event | Signal
+"""Anything that a step of the core returns."""

@@ -1,19 +1,15 @@
 """Everything the core can learn. Each observation is plain data, so a journal of them replays exactly.
 
-Recordings store these by class and field name: add to them, with defaults, and rename nothing.
+Recordings store these: see `recording/tags.py`.
 """
 
 from dataclasses import dataclass, field
 
-from backchat.agent.messages.commands import (
-    Command,
-)
+from backchat.agent.messages.commands import Command
 from backchat.pipeline.actions import Call
 from backchat.pipeline.chat import PunctuationOdds, Usage
 from backchat.pipeline.output.reports import OutputReport
 from backchat.pipeline.voice.speech import Word
-
-# What the microphones and the models find.
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class PunctuationScored:
 
     microphone: str
     text: str
-    ending: PunctuationOdds | None
+    odds: PunctuationOdds | None = field(metadata={"alias": "ending"})
 
 
 @dataclass(frozen=True)
@@ -110,6 +106,22 @@ class Summarised:
     entries: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class SilenceQueued:
+    """A stop or pause for this character now waits behind earlier commands, or no longer does."""
+
+    character: str
+    queued: bool
+
+
 InputObservation = FrameHeard | GapPassed | Transcribed | TurnModelScored | PunctuationScored
 GenerationObservation = ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
-Observation = Command | InputObservation | GenerationObservation | ContextFilled | Summarised | OutputReport
+Observation = (
+    Command
+    | InputObservation
+    | GenerationObservation
+    | ContextFilled
+    | Summarised
+    | SilenceQueued
+    | OutputReport
+)

@@ -1,4 +1,7 @@
-"""Finer news than the public events, for a protocol that mirrors the conversation item by item."""
+"""Internal events, finer than the public ones, for a protocol that mirrors the history item by item.
+
+Their times are seconds into the microphone's own audio.
+"""
 
 from dataclasses import dataclass
 
@@ -7,19 +10,27 @@ from backchat.events import RequestId
 
 @dataclass(frozen=True)
 class SpeechStarted:
-    """`start` is counted in the microphone's own audio, as is `TurnClosed.now`."""
-
     start: float
+    over_reply: bool = False
+    """Whether it has paused a reply, and may yet prove to be a backchannel."""
 
 
 @dataclass(frozen=True)
 class SpeechConfirmed:
-    """The speech is more than noise or a murmur."""
+    """The speech is more than noise or a backchannel."""
+
+
+@dataclass(frozen=True)
+class IdleTimedOut:
+    """Nobody spoke from `since` until `now`. The `TurnClosed` of an empty turn follows."""
+
+    since: float
+    now: float
 
 
 @dataclass(frozen=True)
 class TurnClosed:
-    """`entry` is its place in the history, or None if it made no turn."""
+    """`entry` is the turn's id in the history, or None if the speech made no turn."""
 
     microphone: str
     now: float
@@ -29,10 +40,13 @@ class TurnClosed:
 
 @dataclass(frozen=True)
 class ReplyCommitted:
+    """A reply has its `entry` in the history, and is no longer a draft."""
+
     reply: int
     character: str
     entry: str
     id: RequestId
 
 
-Signal = SpeechStarted | SpeechConfirmed | TurnClosed | ReplyCommitted
+InputSignal = SpeechStarted | SpeechConfirmed | IdleTimedOut | TurnClosed
+Signal = InputSignal | ReplyCommitted

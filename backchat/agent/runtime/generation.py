@@ -1,90 +1,59 @@
 """A reply's generation: LLM -> speakable text -> clauses -> voice -> output, in one task group."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from backchat.agent.messages import observations
 from backchat.agent.messages.effects import Generate
 from backchat.agent.messages.prompt import Prompt
-from backchat.config.settings import Settings
-from backchat.errors import PromptTooLong, describe, first_cause
+from backchat.agent.runtime.engines import Engines
+from backchat.agent.runtime.llm_requests import Post, fit_prompt
+from backchat.errors import InputError, PromptTooLong, describe, first_cause
 from backchat.pipeline import trace
 from backchat.pipeline.actions import Call
 from backchat.pipeline.chat import LlmChunk, Message, Usage
 from backchat.pipeline.graph import Flow, Stage, open_graph
-from backchat.pipeline.interfaces import SPEECH_BOUND, LanguageModel
+from backchat.pipeline.interfaces import SPEECH_BOUND
 from backchat.pipeline.output.playout import Output
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.watchdog import Watchdog
 from backchat.pipeline.text.clauses import PIECES, clauses_of
 from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, Speech
-from backchat.pipeline.voice.voices import Voices
-
-T = TypeVar("T")
-Post = Callable[[observations.Observation], None]
 
 
 @dataclass(frozen=True)
-class ReplyEngines:
-    """What gives characters their words and their voices."""
+class Stages:
+    """A program's own stages, which run on every reply."""
 
-    llm: LanguageModel
-    voices: Voices
-    first_clause_words: int
-    text_stages: Sequence[Stage[str, str]] = ()
-    speech_stages: Sequence[Stage[Speech, Speech]] = ()
-
-    @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        llm: LanguageModel | None,
-        voices: Voices | None,
-        text_stages: Sequence[Stage[str, str]] = (),
-        speech_stages: Sequence[Stage[Speech, Speech]] = (),
-    ) -> "ReplyEngines | None":
-        """None for Moshi alone, which has neither an LLM nor a voice."""
-        if llm is None or voices is None:
-            return None
-        return cls(llm, voices, settings.agent.first_clause_words, text_stages, speech_stages)
-
-
-async def fit(character: str, prompt: Prompt, ask: Callable[[list[Message]], Awaitable[T]], post: Post) -> T:
-    """Put the prompt to the LLM, leaving old turns out if that is what it takes."""
-    for shortened, dropped in prompt.shortenings():
-        try:
-            answer = await ask(shortened.messages)
-        except PromptTooLong as error:
-            refusal = error
-            continue
-        if dropped:
-            post(observations.ContextFilled(character, dropped))
-        return answer
-    raise refusal
+    text: Sequence[Stage[str, str]] = ()
+    speech: Sequence[Stage[Speech, Speech]] = ()
 
 
 class ReplyGeneration:
     """Cancelling the task that runs it ends all of its work, so no stage knows about interruption."""
 
     def __init__(
-        self, order: Generate, engines: ReplyEngines, output: Output, post: Post, timeout: float
+        self, effect: Generate, engines: Engines, stages: Stages, output: Output, post: Post
     ) -> None:
-        self._id = order.reply
-        self._order = order
-        self._persona = order.persona
-        self._engines = engines
+        if engines.llm is None or engines.voices is None:
+            raise InputError("Moshi alone has no LLM to write a reply: use the chain preset")
+        self._id = effect.reply
+        self._effect = effect
+        self._persona = effect.persona
+        self._llm, self._voices = engines.llm, engines.voices
+        self._first_clause_words = engines.settings.agent.first_clause_words
+        self._stages = stages
         self._output = output
         self._post = post
         self._usage = Usage()
         self._call: Call | None = None
         # Two deadlines, so that the voice gets the cores from the LLM as soon as there is a clause.
-        priority = WorkPriority.BACKGROUND if order.persona.background else WorkPriority.FOREGROUND
+        priority = WorkPriority.BACKGROUND if effect.persona.background else WorkPriority.FOREGROUND
         self._next_clause = Deadline.now(priority)
         self._next_speech = Deadline.now(priority)
-        self._next_clause.hands_over = order.persona.medium == "speech"
-        self._watchdog = Watchdog("the LLM or the voice", timeout, priority)
+        self._next_clause.hands_over = effect.persona.medium == "speech"
+        self._watchdog = Watchdog("the LLM or the voice", engines.settings.runtime.timeout, priority)
 
     async def run(self) -> None:
         trace.reply_id.set(self._id)
@@ -100,13 +69,13 @@ class ReplyGeneration:
         self._post(replace(ended, usage=self._usage))
 
     async def _generate(self) -> None:
-        source = self._order.source
-        stream = _exactly(source) if isinstance(source, str) else await self._ask_llm(source)
+        source = self._effect.source
+        stream = _scripted(source) if isinstance(source, str) else await self._ask_llm(source)
         async with open_graph() as graph:
             written = graph.source(stream, PIECES)
-            # An action waits for the speech before it, which is how it gets its place in time.
+            # An action is reported after the speech before it, which gives it its time in the reply.
             while True:
-                await self._say(graph.source(self._up_to_a_call(written)))
+                await self._speak(graph.source(self._text_until_call(written)))
                 call, self._call = self._call, None
                 if call is None:
                     return
@@ -114,13 +83,13 @@ class ReplyGeneration:
 
     async def _ask_llm(self, prompt: Prompt) -> AsyncIterator[LlmChunk]:
         async def ask(messages: list[Message]) -> AsyncIterator[LlmChunk]:
-            stream = await self._engines.llm.generate(messages, self._next_clause, self._persona.options)
+            stream = await self._llm.generate(messages, self._next_clause, self._persona.options)
             trace.trace("prompt", messages=messages)
             return stream
 
-        return await fit(self._order.character, prompt, ask, self._post)
+        return await fit_prompt(self._effect.character, prompt, ask, self._post)
 
-    async def _up_to_a_call(self, written: Flow[LlmChunk]) -> AsyncIterator[str]:
+    async def _text_until_call(self, written: Flow[LlmChunk]) -> AsyncIterator[str]:
         async for item in written:
             self._watchdog.feed()
             if isinstance(item, Usage):
@@ -132,26 +101,26 @@ class ReplyGeneration:
                 return
             yield item
 
-    async def _say(self, text: Flow[str]) -> None:
-        engines, persona = self._engines, self._persona
+    async def _speak(self, text: Flow[str]) -> None:
+        persona = self._persona
         if persona.medium == "text":
             async for piece in text:
                 self._post(observations.ClauseWritten(self._id, piece, self._usage))
             return
-        scripted = isinstance(self._order.source, str)
+        scripted = isinstance(self._effect.source, str)
         if persona.name and not scripted:
-            text = text.through(partial(_own_words, persona.name))
-        hurried = persona.medium == "speech" and not scripted
-        clauses = clauses_of(text, engines.first_clause_words if hurried else 0)
-        for text_stage in engines.text_stages:
+            text = text.through(partial(_without_speaker_label, persona.name))
+        has_early_clause = persona.medium == "speech" and not scripted
+        clauses = clauses_of(text, self._first_clause_words if has_early_clause else 0)
+        for text_stage in self._stages.text:
             clauses = clauses.through(text_stage)
         if persona.medium == "captions":
-            async for _ in self._note_clauses(clauses.channel):
+            async for _ in self._report_clauses(clauses.channel):
                 pass
             return
-        voice = engines.voices.get(persona.voice, persona.speed, persona.lexicon, cached=scripted)
-        speech = voice.speak(clauses.through(self._note_clauses), self._next_speech)
-        for speech_stage in engines.speech_stages:
+        voice = self._voices.get(persona.voice, persona.speed, persona.lexicon, cached=scripted)
+        speech = voice.speak(clauses.through(self._report_clauses), self._next_speech)
+        for speech_stage in self._stages.speech:
             speech = speech.through(speech_stage, SPEECH_BOUND)
         async for sound in speech:
             trace.trace("voice", text=sound.text, audio=sound.audio)
@@ -160,7 +129,7 @@ class ReplyGeneration:
                 await self._output.write(self._id, sound)
             self._post(observations.SpeechWritten(self._id, sound.audio.seconds, sound.text, sound.words))
 
-    async def _note_clauses(self, clauses: AsyncIterator[str]) -> AsyncIterator[str]:
+    async def _report_clauses(self, clauses: AsyncIterator[str]) -> AsyncIterator[str]:
         async for clause in clauses:
             if not isinstance(clause, str):
                 raise TypeError(f"a text stage yielded {type(clause).__name__}, not str")
@@ -171,12 +140,12 @@ class ReplyGeneration:
                 yield text
 
 
-async def _exactly(line: str) -> AsyncIterator[LlmChunk]:
+async def _scripted(line: str) -> AsyncIterator[LlmChunk]:
     yield line
 
 
-async def _own_words(name: str, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
-    """An LLM is apt to label and quote its own line, as the others' are in its prompt."""
+async def _without_speaker_label(name: str, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
+    """Remove the speaker label and quotes that an LLM copies from the other lines in its prompt."""
     labels, opening = (f"{name} says:", f"{name}:"), ""
     async for piece in pieces:
         opening = (opening + piece).lstrip()

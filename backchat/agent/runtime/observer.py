@@ -1,4 +1,4 @@
-"""What a conversation shows to a recorder."""
+"""The hooks through which a recorder follows a session."""
 
 from collections.abc import Callable
 
@@ -9,15 +9,15 @@ from backchat.pipeline.trace import Tracer
 
 
 class Observer:
-    """This one looks away. Only `end` may wait, and the methods for audio may be called on any thread."""
+    """The default does nothing. Only `end` may wait, and the audio methods may be called on any thread."""
 
     tracer: Tracer | None = None
 
-    def begin(self, clock: Callable[[], float], complain: Callable[[str], None]) -> None:
-        pass
+    def begin(self, clock: Callable[[], float], notify: Callable[[str], None]) -> None:
+        """`notify` emits a notice in the session."""
 
     async def end(self) -> None:
-        pass
+        """This may be called more than once."""
 
     def observed(self, t: float, observation: Observation) -> None:
         pass
@@ -26,10 +26,10 @@ class Observer:
         pass
 
     def heard(self, microphone: str, at: float, audio: Audio) -> None:
-        """What the agent listens to, from `at` on the timeline."""
+        """Audio that the agent listens to, which starts at `at` on the session's clock."""
 
     def captured(self, audio: Audio) -> None:
-        """What the microphone has just picked up, echo and all."""
+        """Audio that the microphone has just picked up, before echo cancellation."""
 
     def played(self, character: str, audio: Audio) -> None:
-        """What the character's loudspeaker has just taken."""
+        """Audio that the character's loudspeaker has just taken."""

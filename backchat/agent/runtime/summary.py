@@ -1,4 +1,4 @@
-"""Keeps the gist of the turns that have left a character's prompt."""
+"""Has the LLM summarise the entries that were evicted from a character's prompt."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ _WHOLE_SENTENCES = regex.compile(r"(?s).*[.!?。！？]")
 
 
 async def summarise(llm: LanguageModel, request: Summarise) -> Summarised:
-    """Covers as many of the oldest entries as fit the LLM's context."""
+    """The result covers as many of the oldest entries as fit the LLM's context."""
     entries = request.entries
     while True:
         try:
@@ -36,7 +36,9 @@ async def summarise(llm: LanguageModel, request: Summarise) -> Summarised:
 
 
 async def _write(llm: LanguageModel, request: Summarise, entries: Sequence[Entry]) -> str:
-    transcript = "\n".join([request.summary, *(_told(request.name, entry) for entry in entries)]).strip()
+    transcript = "\n".join(
+        [request.summary, *(_transcript_line(request.name, entry) for entry in entries)]
+    ).strip()
     messages = [Message("system", _INSTRUCTIONS), Message("user", f"{transcript}\n\n{_REQUEST}")]
     written = await llm.generate(
         messages, Deadline.now(WorkPriority.IDLE), GenerationOptions(max_tokens=MAX_TOKENS)
@@ -46,7 +48,7 @@ async def _write(llm: LanguageModel, request: Summarise, entries: Sequence[Entry
     return whole[0] if (whole := _WHOLE_SENTENCES.match(text)) else text
 
 
-def _told(name: str, entry: Entry) -> str:
+def _transcript_line(name: str, entry: Entry) -> str:
     if call := entry.call:
         return as_line(Entry("note", f"{name} does {call.name} {call.arguments}. {call.result or ''}"))
     return as_line(Entry("line", entry.text, name) if entry.kind == "reply" else entry)

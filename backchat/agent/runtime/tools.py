@@ -2,22 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import pydantic_core
 from pydantic import PydanticUserError, TypeAdapter, validate_call
 
 from backchat import events
-from backchat.agent.messages import commands, observations
-from backchat.errors import InputError, describe
+from backchat.agent.messages import commands
+from backchat.errors import InputError, Notify, describe
 from backchat.pipeline.actions import Action, check_actions
-from backchat.pipeline.output.reports import NoticeRaised
 from backchat.threads import in_thread
 
 LONGEST_RESULT = 2000
 
 Tool = Callable[..., Any]
+C = TypeVar("C", bound=commands.Command)
 
 
 class Toolbox:
@@ -26,10 +27,21 @@ class Toolbox:
         check_actions(self.actions)
         self._tools = {action.name: tool for action, tool in zip(self.actions, tools, strict=True)}
 
-    async def run(
-        self, character: str, action: events.ReplyAction, post: Callable[[observations.Observation], None]
-    ) -> None:
-        """A failure is the result too, so that the character can own up to it."""
+    def __contains__(self, name: str) -> bool:
+        return name in self._tools
+
+    def added_to(self, command: C) -> C:
+        """The command, with these tools among the actions of any persona that it carries."""
+        if not self.actions or not isinstance(command, commands.WithPersona) or command.persona is None:
+            return command
+        persona = command.persona
+        others = tuple(action for action in persona.options.actions if action.name not in self)
+        options = replace(persona.options, actions=others + self.actions)
+        # A tool always gives a result, but a client need not answer its own actions.
+        return replace(command, persona=replace(persona, options=options, awaits_results=not others))
+
+    async def run(self, character: str, action: events.ReplyAction, notify: Notify) -> commands.AnswerAction:
+        """An exception becomes the result, so that the character can say that the tool failed."""
         tool = self._tools[action.name]
         call = partial(validate_call(tool), **action.arguments)  # which turns JSON into the annotated types
         try:
@@ -41,9 +53,9 @@ class Toolbox:
             )
         except Exception as error:
             value = result = f"failed: {describe(error)}"
-            post(NoticeRaised(f"the tool {action.name} {result}"))
+            notify(f"the tool {action.name} {result}")
         result, respond = ("done", None) if value is None else (result[:LONGEST_RESULT], True)
-        post(commands.AnswerAction(character, action.call, result, respond))
+        return commands.AnswerAction(character, action.call, result, respond)
 
 
 def _declare(tool: Tool) -> Action:

@@ -15,7 +15,7 @@ REWIND_SECONDS = 3.0
 
 
 class Output(Protocol):
-    """Outlives replies. What is written for a reply is held, unheard, until `play`."""
+    """Plays one character's replies. What is written for a reply is buffered, unheard, until `play`."""
 
     def hold(self, reply: int) -> None: ...
 
@@ -35,7 +35,7 @@ class Output(Protocol):
     async def run(self, report: Report) -> None: ...
 
 
-class _Track:
+class _ReplyAudio:
     """A reply's audio at the loudspeaker's rate, from a little before what has been played."""
 
     def __init__(self, reply: int, rate: int) -> None:
@@ -67,28 +67,28 @@ class Playout:
     def __init__(self, loudspeaker: Loudspeaker, buffer_seconds: float) -> None:
         self._loudspeaker = loudspeaker
         self._rate = loudspeaker.rate
-        self._most_unplayed = buffer_seconds * self._rate
-        self._tracks: dict[int, _Track] = {}
-        self._playing: _Track | None = None
+        self._max_unplayed = buffer_seconds * self._rate
+        self._tracks: dict[int, _ReplyAudio] = {}
+        self._playing: _ReplyAudio | None = None
         self._started_at = 0
         self._active = asyncio.Event()
         self._advanced = asyncio.Event()
 
     @property
     def position(self) -> float | None:
-        """How many seconds into its reply the loudspeaker has taken, while one is playing."""
+        """How many seconds into its reply the loudspeaker has played, while one is playing."""
         return self._reached / self._rate if self._playing else None
 
     @property
     def _reached(self) -> int:
-        return self._started_at + self._loudspeaker.queue.taken
+        return self._started_at + self._loudspeaker.queue.heard
 
     def hold(self, reply: int) -> None:
-        self._tracks[reply] = _Track(reply, self._rate)
+        self._tracks[reply] = _ReplyAudio(reply, self._rate)
 
     async def write(self, reply: int, speech: Speech) -> None:
         track = self._tracks[reply]
-        while track.unplayed >= self._most_unplayed:
+        while track.unplayed >= self._max_unplayed:
             self._advanced.clear()
             await self._advanced.wait()
         self._append(track, track.resampler.convert(speech.audio))
@@ -130,7 +130,7 @@ class Playout:
                     report(progress)
 
     def progress(self) -> Played | None:
-        """News of the reply that is playing, if there is any. `run` asks for it continually."""
+        """The playing reply's position, if that has changed. `run` polls it."""
         if (track := self._playing) is None:
             return None
         before, track.played = track.played, self._reached
@@ -141,7 +141,7 @@ class Playout:
             return None
         return Played(track.reply, track.played / self._rate, finished, track.underruns)
 
-    def _append(self, track: _Track, samples: Samples) -> None:
+    def _append(self, track: _ReplyAudio, samples: Samples) -> None:
         track.append(samples, keep_before=round(REWIND_SECONDS * self._rate))
         if track is self._playing:
             self._loudspeaker.queue.append(samples)

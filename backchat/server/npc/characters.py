@@ -1,4 +1,4 @@
-"""Works out who a session's characters are: the file's entry, then a memory's sheet, then messages."""
+"""A session's characters. Each is its entry in the file, overridden by a saved sheet, then by messages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +27,12 @@ class CharacterRegistry:
         self.lexicon: dict[str, str] = {}
         self._engines = engines
         self._notify = notify
+
+    def require(self, npc: str) -> None:
+        if npc not in self.roles:
+            raise ProtocolError(
+                "unknown_npc", f"no character {npc!r} is open on this socket: send npc.open first"
+            )
 
     def role(self, request: NpcOpen, saved: memory.Saved | None) -> Role:
         """A save opens even if the server has since lost its character or its voice."""

@@ -17,8 +17,8 @@ from backchat.server.transport import Socket
 
 
 @dataclass
-class _Held:
-    """A session, with the socket that has it or the task that will end it."""
+class _Attachment:
+    """A client's socket or, once that is gone, the task that will end its session."""
 
     socket: Socket
     released: asyncio.Event = field(default_factory=asyncio.Event)
@@ -33,33 +33,33 @@ class NpcEndpoint(Endpoint):
         self._settings = services.engines.settings.server
         self._file = file
         self._closing = closing
-        self._sessions: dict[NpcClient, _Held] = {}
+        self._clients: dict[NpcClient, _Attachment] = {}
         self._ending: set[asyncio.Task[None]] = set()
         services.metrics.suspended.set_function(lambda: len(self._suspended()))
 
-    def error(self, refusal: ProtocolError) -> wire.Json:
-        return error_message(refusal, {})
+    def error(self, error: ProtocolError) -> wire.Json:
+        return error_message(error, {})
 
     async def serve(self, socket: Socket, request: Request) -> None:
-        session, first = await self._session_for(socket)
-        held = self._sessions[session] = _Held(socket)
+        client, first = await self._client_for(socket)
+        attachment = self._clients[client] = _Attachment(socket)
         try:
-            await converse(socket, session, self._closing, first)
+            await converse(socket, client, self._closing, first)
         finally:
-            keep = session.secret and not self._closing.is_set() and not session.runner.over.done()
-            session.suspend()
-            self._end_after(session, self._settings.grace if keep else 0)
+            keep = client.secret and not self._closing.is_set() and not client.session.over.done()
+            client.suspend()
+            self._end_after(client, self._settings.grace if keep else 0)
             for oldest in self._suspended()[: -self._settings.max_connections]:
                 self._end_after(oldest, 0)
-            held.released.set()
+            attachment.released.set()
 
     async def close(self) -> None:
-        for session in self._suspended():
-            self._end_after(session, 0)
+        for client in self._suspended():
+            self._end_after(client, 0)
         if self._ending:
             await asyncio.wait(self._ending)
 
-    async def _session_for(self, socket: Socket) -> tuple[NpcClient, str | bytes | None]:
+    async def _client_for(self, socket: Socket) -> tuple[NpcClient, str | bytes | None]:
         while True:
             message, fields = await next_message(socket, self._closing), {}
             try:
@@ -70,43 +70,43 @@ class NpcEndpoint(Endpoint):
                 request = requests.parse(fields)
                 if isinstance(request, requests.SessionResume):
                     return await self._resume(request), None
-            except ProtocolError as refusal:
-                self._services.metrics.errors.labels(refusal.code).inc()
+            except ProtocolError as error:
+                self._services.metrics.errors.labels(error.code).inc()
                 async with asyncio.timeout(self._settings.patience):
-                    await socket.send(wire.fitted(error_message(refusal, fields)))
+                    await socket.send(wire.fitted(error_message(error, fields)))
 
     async def _resume(self, request: requests.SessionResume) -> NpcClient:
-        while session := next((s for s in self._sessions if _matches(s.secret, request.secret)), None):
-            held = self._sessions[session]
-            if held.expiry:
-                held.expiry.cancel()
-                session.resume(request)
-                return session
+        while client := next((s for s in self._clients if _matches(s.secret, request.secret)), None):
+            attachment = self._clients[client]
+            if attachment.expiry:
+                attachment.expiry.cancel()
+                client.resume(request)
+                return client
             # A game that has lost its connection may know it before the server does.
-            held.socket.abort()
-            await held.released.wait()
+            attachment.socket.abort()
+            await attachment.released.wait()
         grace = self._settings.grace
         raise ProtocolError(
             "resume_failed", f"no session has that secret: one is kept for {grace:g} s (server.grace)"
         )
 
     def _suspended(self) -> list[NpcClient]:
-        return [session for session, held in self._sessions.items() if held.expiry]
+        return [client for client, attachment in self._clients.items() if attachment.expiry]
 
-    def _end_after(self, session: NpcClient, seconds: float) -> None:
+    def _end_after(self, client: NpcClient, seconds: float) -> None:
         async def end() -> None:
             await asyncio.sleep(seconds)
-            self._sessions.pop(session, None)
-            await session.close()
+            self._clients.pop(client, None)
+            await client.close()
 
-        held = self._sessions.pop(session)
-        if held.expiry:
-            held.expiry.cancel()
-        held.expiry = asyncio.create_task(end())
-        self._ending.add(held.expiry)
-        held.expiry.add_done_callback(self._ending.discard)
+        attachment = self._clients.pop(client)
+        if attachment.expiry:
+            attachment.expiry.cancel()
+        attachment.expiry = asyncio.create_task(end())
+        self._ending.add(attachment.expiry)
+        attachment.expiry.add_done_callback(self._ending.discard)
         if seconds:
-            self._sessions[session] = held
+            self._clients[client] = attachment
 
 
 def _matches(secret: str | None, guess: str) -> bool:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from backchat.server.store import Store
 
 OnMerge = Callable[[Memory, Memory], None]
-"""Is given what the row held before, and what another writer has made of it."""
+"""Called with what the row held before, and with what another writer has put there."""
 
 
 class StoredMemory:
@@ -58,12 +58,12 @@ class StoredMemory:
                     self._revision, self._written = self._revision + 1, latest
                     self._base = with_known_ids(memory.restore(value).memory, known)
                 else:
-                    await self._catch_up()
+                    await self._resolve_conflict()
         except BackchatError as error:
             return str(error)
         return None
 
-    async def _catch_up(self) -> None:
+    async def _resolve_conflict(self) -> None:
         if self._base is None:
             row = await self._store.read(*self.key)
             self._revision = row.revision if row else 0

@@ -1,4 +1,4 @@
-"""The small things that every part of the protocol says."""
+"""Ids, validation and event envelopes, which every part of the protocol uses."""
 
 import secrets
 from typing import Any, Protocol, TypeVar
@@ -35,10 +35,18 @@ def validated(model: type[Model], value: Any, about: str) -> Model:
         raise wire.refusal(error, about, "invalid_value") from None
 
 
+def object_in(event: wire.Json, field: str) -> wire.Json:
+    if not isinstance(value := event.get(field), dict):
+        raise ProtocolError("invalid_value", f"{event['type']}: {field} should be an object")
+    return value
+
+
 def server_event(kind: str, /, **fields: Any) -> wire.Json:
     return {"type": kind, "event_id": new_id("event"), **fields}
 
 
-def error_event(refusal: ProtocolError, event_id: object = None) -> wire.Json:
-    error = {"type": "invalid_request_error", "code": refusal.code, "message": str(refusal)}
-    return server_event("error", error=error | ({"event_id": event_id} if isinstance(event_id, str) else {}))
+def error_event(error: ProtocolError, event_id: object = None) -> wire.Json:
+    details = {"type": "invalid_request_error", "code": error.code, "message": str(error)}
+    return server_event(
+        "error", error=details | ({"event_id": event_id} if isinstance(event_id, str) else {})
+    )

@@ -17,7 +17,7 @@ from backchat.server.realtime.common import LenientModel, validated
 
 LONGEST_TEXT = 2**17
 _G711: dict[str, Encoding] = {"audio/pcmu": "mulaw", "audio/pcma": "alaw"}
-_PATIENCE = {"low": 2.0, "medium": 1.0, "auto": 1.0, "high": 0.6}
+_WAIT_FACTORS = {"low": 2.0, "medium": 1.0, "auto": 1.0, "high": 0.6}
 
 Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Label = Annotated[str, Field(max_length=256)]
@@ -59,7 +59,7 @@ class SemanticVad(_Detection):
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
 
     def turn(self, own: TurnSettings) -> dict[str, bool | float]:
-        factor = _PATIENCE[self.eagerness]
+        factor = _WAIT_FACTORS[self.eagerness]
         return {} if factor == 1 else {"min_wait": own.min_wait * factor, "max_wait": own.max_wait * factor}
 
 
@@ -114,7 +114,7 @@ class Config(LenientModel):
         config = validated(Config, _merged(self.model_dump(), changes), about)
         if "tools" in changes:
             try:
-                check_actions(config._actions())
+                check_actions(config.actions())
             except InputError as error:
                 raise ProtocolError("invalid_value", f"{about}: tools: {error}") from None
         choice = config.tool_choice
@@ -135,7 +135,7 @@ class Config(LenientModel):
 
     def persona(self, voices: Voices | None) -> Persona:
         """A voice that is not loaded, as none of OpenAI's is, means the default one."""
-        output, choice, actions = self.audio.output, self.tool_choice, self._actions()
+        output, choice, actions = self.audio.output, self.tool_choice, self.actions()
         options = GenerationOptions(
             actions,
             allowed=(choice.name,) if isinstance(choice, NamedTool) else () if choice == "none" else None,
@@ -150,7 +150,7 @@ class Config(LenientModel):
             options=options,
         )
 
-    def _actions(self) -> tuple[Action, ...]:
+    def actions(self) -> tuple[Action, ...]:
         return tuple(Action(tool.name, tool.description, tool.parameters) for tool in self.tools)
 
 
@@ -174,7 +174,7 @@ def _merged(old: wire.Json, changes: wire.Json) -> wire.Json:
 
 
 def _is_mcp(value: Any) -> bool:
-    """The server calls out to nobody, so it passes over tools on other servers."""
+    """MCP tools are ignored, since the server contacts no host that a client names."""
     return isinstance(value, dict) and value.get("type") == "mcp"
 
 

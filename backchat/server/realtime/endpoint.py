@@ -21,17 +21,17 @@ class RealtimeEndpoint(Endpoint):
         self._services = services
         self._closing = closing
 
-    def error(self, refusal: ProtocolError) -> wire.Json:
-        return error_event(refusal)
+    def error(self, error: ProtocolError) -> wire.Json:
+        return error_event(error)
 
     async def serve(self, socket: Socket, request: Request) -> None:
         query = parse_qs(request.path.partition("?")[2])
-        session = RealtimeClient(self._services, query.get("model", [""])[0])
+        client = RealtimeClient(self._services, query.get("model", [""])[0])
         try:
-            session.start()
-            await converse(socket, session, self._closing)
+            client.start()
+            await converse(socket, client, self._closing)
         finally:
-            await session.close()
+            await client.close()
 
     async def close(self) -> None:
         """No session outlives its socket."""

@@ -1,10 +1,11 @@
-"""The input audio buffer: the session's one microphone, and the events that tell of its turns."""
+"""The input audio buffer: the session's one microphone, and the events about its turns."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 from backchat.agent.messages import commands, signals
 from backchat.agent.messages.memory import Entry
+from backchat.agent.messages.ordering import Ordering
 from backchat.errors import ProtocolError
 from backchat.server.client import Client
 from backchat.server.microphone import SocketMicrophone
@@ -13,175 +14,165 @@ from backchat.server.realtime.config import AudioInput, ServerVad
 from backchat.server.realtime.items import Item, Items, item_of
 
 # The largest append is 15 MiB, which is five and a half minutes of PCM.
-MAX_AHEAD = 600
-CATCH_UP = 20
-PATIENCE = 2.0
+MAX_BURST_SECONDS = 600
+MAX_SPEED = 20
+STALL_SECONDS = 2.0
 SHORTEST_COMMIT = 0.1
 PREFIX_SECONDS = 0.3
-# Speech that goes on for this long is no murmur, whatever its words turn out to be.
-LONGEST_MURMUR = 0.8
+# The protocol has no pause, so a client plays on until it is told of a barge-in. It is told by this time.
+MAX_BACKCHANNEL_SECONDS = 0.8
 
 
 class InputBuffer:
-    """Clients cut a reply at `speech_started`, so over a reply it is sent only for real words."""
+    """Clients cut a reply at `speech_started`, so over a reply that is sent only for confirmed speech.
 
-    def __init__(
-        self,
-        session: Client,
-        items: Items,
-        send: Send,
-        is_speaking: Callable[[], bool],
-        on_interruption: Callable[[], None],
-    ) -> None:
-        self._session = session
-        self._runner = session.runner
+    Times here are seconds of the client's own audio, without the silence that the microphone adds.
+    """
+
+    def __init__(self, client: Client, items: Items, send: Send) -> None:
+        self._client = client
+        self._session = client.session
         self._items = items
         self._send = send
-        self._is_speaking = is_speaking
-        self._on_interruption = on_interruption
-        self._microphone = SocketMicrophone(USER, session.runner.clock, MAX_AHEAD, CATCH_UP)
+        self._microphone = SocketMicrophone(USER, client.session.clock, MAX_BURST_SECONDS, MAX_SPEED)
         self._config = AudioInput()
         self._item_id = new_id("item")
-        self._held_start: float | None = None
-        self._started = False
-        self._commits = 0
-        self._buffer_start = 0.0
-        self._idle_since: float | None = None
+        self._unannounced_start: float | None = None
+        self._has_announced_start = False
+        self._item_start = 0.0
+        """Where the audio of the next item begins."""
+        self._emptied_at = 0.0
+        """Where the last commit or clear was asked for. It may still be queued."""
 
     def open(self) -> None:
-        self._runner.add_microphone(self._opened(), self._microphone)
-        self.configure(self._config)
+        self._session.open_microphone(self._command(), self._microphone)
+        self._set_format()
 
     @property
     def may_interrupt(self) -> bool:
-        return self._microphone.is_streaming and self._interrupts
+        return self._microphone.is_streaming and bool(self._command().turn["interruptions"])
 
     def configure(self, config: AudioInput) -> None:
-        self._config = config
-        self._microphone.format = config.format.format
-        self._microphone.patience = PATIENCE if config.turn_detection else None
-        self._microphone.mark(self._opened())
+        """This applies to the audio that is appended from now on."""
+        if config != self._config:
+            self._config = config
+            self._set_format()
+            self._session.send(self._command())
 
     def append(self, data: bytes) -> None:
-        self._session.feed(self._microphone, CHARACTER, data)
-        turn = self._runner.core.players[USER].tracker.turn
-        if self._held_start is not None and turn and turn.end - turn.start >= LONGEST_MURMUR:
-            self._announce_start()
-            self._runner.post(commands.Stop(CHARACTER))
-        detection = self._config.turn_detection
-        if isinstance(detection, ServerVad) and detection.idle_timeout_ms and self._idle_since is not None:
-            self._prompt_if_idle(self._idle_since, detection.idle_timeout_ms / 1000)
+        self._client.feed(self._microphone, CHARACTER, data)
 
-    async def commit(self) -> None:
-        microphone = self._microphone
-        if (seconds := microphone.seconds - self._buffer_start) < SHORTEST_COMMIT - 1e-6:
+    def commit(self) -> None:
+        start, end = max(self._item_start, self._emptied_at), self._microphone.seconds_received
+        if end - start < SHORTEST_COMMIT - 1e-6:
             raise ProtocolError(
                 "input_audio_buffer_commit_empty",
-                f"the buffer holds {max(0, seconds) * 1000:.0f} ms of audio, and a commit needs 100 ms",
+                f"the buffer holds {max(0, end - start) * 1000:.0f} ms of audio, and a commit needs 100 ms",
             )
-        commits = self._commits
-        microphone.mark(replace(self._opened(), answered=False))
-        microphone.mark(commands.EndTurn(USER))
-        microphone.mark(self._opened())
-        await microphone.heard_out()
-        if self._commits == commits:
-            self._commit_silence()
-        self._buffer_start = microphone.seconds
+        self._empty(commands.EndTurn(USER, answered=False), partial(self._after_commit, start, end))
 
-    async def clear(self) -> None:
-        self._microphone.mark(commands.AbandonTurn(USER))
-        await self._microphone.heard_out()
-        self._buffer_start = self._microphone.seconds
-        self._send("input_audio_buffer.cleared")
+    def clear(self) -> None:
+        self._empty(commands.AbandonTurn(USER), partial(self._after_clear, self._microphone.seconds_received))
 
-    def expect_speech(self, after: float | None) -> None:
-        """Start the idle timeout `after` seconds from now, or stop it."""
-        self._idle_since = None if after is None else self._microphone.seconds + after
-
-    def learn(self, signal: signals.SpeechStarted | signals.SpeechConfirmed | signals.TurnClosed) -> None:
+    def translate(self, signal: signals.InputSignal) -> None:
         match signal:
             case signals.SpeechStarted() if self._config.turn_detection:
-                self._held_start = signal.start
-                if not (self._is_speaking() and self._interrupts):
+                self._unannounced_start = self._client_time(signal.start)
+                if not signal.over_reply:
                     self._announce_start()
             case signals.SpeechConfirmed():
                 self._announce_start()
+            case signals.IdleTimedOut():
+                start, end = (_milliseconds(self._client_time(at)) for at in (signal.since, signal.now))
+                kind = "input_audio_buffer.timeout_triggered"
+                self._send(kind, item_id=self._item_id, audio_start_ms=start, audio_end_ms=end)
             case signals.TurnClosed():
-                self._close(signal)
+                self._close_turn(signal)
 
     def fail(self, message: str) -> None:
         error = {"type": "transcription_error", "code": "recognition_failed", "message": message}
         kind = "conversation.item.input_audio_transcription.failed"
         self._send(kind, item_id=self._item_id, content_index=0, error=error)
 
-    def _opened(self) -> commands.OpenMicrophone:
-        detection, own = self._config.turn_detection, self._session.settings.turn
-        if detection is None:
-            return commands.OpenMicrophone(USER, USER, CHARACTER, True, False, {"interruptions": False})
-        turn = detection.turn(own) | {"interruptions": detection.interrupt_response and own.interruptions}
-        return commands.OpenMicrophone(USER, USER, CHARACTER, answered=detection.create_response, turn=turn)
+    def _set_format(self) -> None:
+        self._microphone.format = self._config.format.format
+        self._microphone.stall_timeout = STALL_SECONDS if self._config.turn_detection else None
 
-    @property
-    def _interrupts(self) -> bool:
-        return bool(self._opened().turn["interruptions"])
+    def _command(self) -> commands.OpenMicrophone:
+        detection, own = self._config.turn_detection, self._client.settings.turn
+        if detection is None:
+            return commands.OpenMicrophone(
+                USER, USER, CHARACTER, push_to_talk=True, answered=False, turn={"interruptions": False}
+            )
+        idle_ms = detection.idle_timeout_ms if isinstance(detection, ServerVad) else None
+        return commands.OpenMicrophone(
+            USER,
+            USER,
+            CHARACTER,
+            answered=detection.create_response,
+            turn=detection.turn(own) | {"interruptions": detection.interrupt_response and own.interruptions},
+            max_backchannel=MAX_BACKCHANNEL_SECONDS,
+            idle_timeout=idle_ms and idle_ms / 1000,
+        )
+
+    def _empty(self, command: commands.EndTurn | commands.AbandonTurn, then: Callable[[], None]) -> None:
+        self._emptied_at = self._microphone.seconds_received
+        self._microphone.drop_partial_sample()
+        self._session.send(command)
+        self._session.schedule(then, Ordering([CHARACTER], microphone=USER))
+
+    def _after_commit(self, start: float, end: float) -> None:
+        if self._item_start <= start:  # the audio held no words, so the core made no turn of it
+            entry = Entry("line", id=new_id("entry"))
+            self._session.apply(commands.AddEntry(CHARACTER, entry))
+            self._add_item(entry, end)
+        self._item_start = end
+
+    def _after_clear(self, end: float) -> None:
+        self._item_start = end
+        self._send("input_audio_buffer.cleared")
 
     def _announce_start(self) -> None:
-        if self._interrupts:
-            self._on_interruption()
-        start, self._held_start = self._held_start, None
+        start, self._unannounced_start = self._unannounced_start, None
         if start is not None:
             detection = self._config.turn_detection
             prefix = (
                 detection.prefix_padding_ms / 1000 if isinstance(detection, ServerVad) else PREFIX_SECONDS
             )
-            self._started = True
-            at = self._milliseconds(start - prefix)
+            self._has_announced_start = True
+            at = _milliseconds(start - prefix)
             self._send("input_audio_buffer.speech_started", item_id=self._item_id, audio_start_ms=at)
 
-    def _close(self, closed: signals.TurnClosed) -> None:
-        if self._started:
-            at = self._milliseconds(closed.now)
-            self._send("input_audio_buffer.speech_stopped", item_id=self._item_id, audio_end_ms=at)
+    def _close_turn(self, closed: signals.TurnClosed) -> None:
+        end = self._client_time(closed.now)
+        if self._has_announced_start:
+            self._send(
+                "input_audio_buffer.speech_stopped", item_id=self._item_id, audio_end_ms=_milliseconds(end)
+            )
         if closed.entry:
-            self._commit(Entry("line", closed.text, id=closed.entry), closed.now - self._buffer_start)
-            self._buffer_start, self._idle_since = closed.now, None
-        elif self._started:
+            self._add_item(Entry("line", closed.text, id=closed.entry), end)
+        elif self._has_announced_start:
             self._item_id = new_id("item")
-        self._held_start, self._started = None, False
+        self._unannounced_start, self._has_announced_start = None, False
 
-    def _prompt_if_idle(self, since: float, timeout: float) -> None:
-        # Audio that has yet to be listened to may hold speech.
-        tracker = self._runner.core.players[USER].tracker
-        now = tracker.now
-        if now - since >= timeout and tracker.turn is None:
-            span = {"audio_start_ms": self._milliseconds(since), "audio_end_ms": self._milliseconds(now)}
-            self._send("input_audio_buffer.timeout_triggered", item_id=self._item_id, **span)
-            self._commit_silence()
-            self._buffer_start, self._idle_since = now, None
-            if self._opened().answered:
-                self._runner.post(commands.RequestReply(CHARACTER))
-
-    def _commit_silence(self) -> None:
-        entry = Entry("line", id=new_id("entry"))
-        self._runner.post(commands.AddEntry(CHARACTER, entry))
-        self._commit(entry, self._microphone.seconds - self._buffer_start)
-
-    def _commit(self, entry: Entry, seconds: float) -> None:
+    def _add_item(self, entry: Entry, end: float) -> None:
         item_id, self._item_id = self._item_id, new_id("item")
-        self._commits += 1
+        seconds, self._item_start = end - self._item_start, end
         self._send("input_audio_buffer.committed", item_id=item_id, previous_item_id=self._items.last_id)
         content = [{"type": "input_audio", "transcript": entry.text}]
         item = Item(item_of(item_id, "message", role="user", content=content), entry)
         self._items.append(item)
         self._items.finish(item)
         if self._config.transcription:
-            kind, place = (
-                "conversation.item.input_audio_transcription",
-                {"item_id": item_id, "content_index": 0},
-            )
+            kind = "conversation.item.input_audio_transcription"
+            place = {"item_id": item_id, "content_index": 0}
             usage = {"type": "duration", "seconds": round(max(0, seconds), 3)}
             self._send(f"{kind}.delta", **place, delta=entry.text)
             self._send(f"{kind}.completed", **place, transcript=entry.text, usage=usage)
 
-    def _milliseconds(self, seconds: float) -> int:
-        return max(0, round((seconds - self._microphone.padding) * 1000))
+    def _client_time(self, seconds: float) -> float:
+        return seconds - self._microphone.padding
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(0, round(seconds * 1000))

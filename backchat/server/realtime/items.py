@@ -8,11 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, RootModel
 
-from backchat.agent.core.memory.history import History
-from backchat.agent.core.replies.timed_text import TimedText
 from backchat.agent.messages import commands
 from backchat.agent.messages.memory import Entry
-from backchat.agent.runtime.runner import Runner
+from backchat.agent.runtime.session import Session
 from backchat.errors import ProtocolError
 from backchat.pipeline.actions import Call
 from backchat.server import wire
@@ -32,27 +30,32 @@ class _Part(LenientModel):
     audio: str | None = None
 
 
-class _Given(LenientModel):
+class _Identified(LenientModel):
     id: Label | None = None
 
 
-class _Message(_Given):
+class _Message(_Identified):
     type: Literal["message"]
     role: Literal["user", "system", "assistant"]
     content: list[_Part] = Field(max_length=16)
 
 
-class _FunctionCall(_Given):
+class _FunctionCall(_Identified):
     type: Literal["function_call"]
     call_id: Label | None = None
     name: Label
     arguments: Text
 
 
-class _FunctionOutput(_Given):
+class _FunctionOutput(_Identified):
     type: Literal["function_call_output"]
     call_id: Label
     output: Text = ""
+
+
+class _Truncation(LenientModel):
+    item_id: Label
+    audio_end_ms: Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
 _AnyItem = RootModel[Annotated[_Message | _FunctionCall | _FunctionOutput, Field(discriminator="type")]]
@@ -62,12 +65,10 @@ _AnyItem = RootModel[Annotated[_Message | _FunctionCall | _FunctionOutput, Field
 class Item:
     shown: wire.Json
     entry: Entry | None = None
-    """A function's output has none, being part of its call's."""
+    """A function's output has none: it is stored in its call's entry."""
     reply: int | None = None
     """The reply whose audio it holds."""
     audio_seconds: float = 0.0
-    script: TimedText | None = None
-    """When each word sounds, once the reply is over."""
     cut_at: float | None = None
 
     @property
@@ -130,9 +131,9 @@ async def read_item(value: object, transcribe: Transcribe) -> Item:
 
 
 class Items:
-    def __init__(self, runner: Runner, send: Send) -> None:
+    def __init__(self, session: Session, send: Send) -> None:
         self._items: list[Item] = []
-        self._runner = runner
+        self._session = session
         self._send = send
 
     @property
@@ -146,15 +147,12 @@ class Items:
         raise ProtocolError(f"item_{doing}_invalid_item_id", f"there is no item {str(item_id)[:80]!r}")
 
     def append(self, item: Item) -> None:
-        """For an item that the agent has made."""
+        """Add an item that the agent has made."""
         self._insert(len(self._items), item)
 
-    def finish(self, item: Item, remember: bool = False) -> None:
-        """`remember` is for one that was written outside the history."""
+    def finish(self, item: Item) -> None:
         if item in self._items:
-            if remember and item.entry:
-                self._runner.post(commands.AddEntry(CHARACTER, item.entry))
-            self._tell("done", item)
+            self._send_item("done", item)
 
     def create(self, item: Item, previous: object) -> None:
         if any(other.id == item.id for other in self._items):
@@ -164,17 +162,18 @@ class Items:
             at = self._items.index(self.find(previous, "create")) + 1
         if item.entry:
             before = next(
-                (other.entry.id for other in self._items[at:] if self._stored(other) and other.entry), None
+                (other.entry.id for other in self._items[at:] if self._history_entry(other) and other.entry),
+                None,
             )
-            self._runner.post(commands.AddEntry(CHARACTER, item.entry, before))
+            self._session.apply(commands.AddEntry(CHARACTER, item.entry, before))
         elif call := self._call_of(item):
-            self._runner.post(commands.AnswerAction(CHARACTER, call.id, item.shown["output"]))
+            self._session.apply(commands.AnswerAction(CHARACTER, call.id, item.shown["output"]))
         else:
             raise ProtocolError(
                 "invalid_tool_call_id", f"no function call has the id {item.shown['call_id']!r}"
             )
         self._insert(at, item)
-        self._tell("done", item)
+        self._send_item("done", item)
 
     def retrieve(self, item_id: object) -> None:
         self._send("conversation.item.retrieved", item=self.find(item_id, "retrieve").shown)
@@ -183,14 +182,16 @@ class Items:
         self._remove(self.find(item_id, "delete"))
         self._send("conversation.item.deleted", item_id=item_id)
 
-    def truncate(self, item_id: object, milliseconds: int) -> None:
-        item = self.find(item_id, "truncate")
+    def truncate(self, event: wire.Json) -> None:
+        asked = validated(_Truncation, event, "conversation.item.truncate")
+        item = self.find(asked.item_id, "truncate")
         if item.reply is None:
             raise ProtocolError("unsupported_content_type", "only a response's audio can be truncated")
-        # Clients reckon the point by their own clocks, and may overshoot.
+        # Clients estimate the point by their own clocks, and may overshoot.
         limit = item.audio_seconds if item.cut_at is None else item.cut_at
-        item.cut_at = min(max(0, milliseconds) / 1000, limit)
-        self._apply_cut(item)
+        item.cut_at = min(max(0, round(asked.audio_end_ms)) / 1000, limit)
+        self._session.send(commands.ReportPlayback(item.reply, item.cut_at, final=True))
+        self.refresh(item)
         self._send(
             "conversation.item.truncated",
             item_id=item.id,
@@ -198,26 +199,20 @@ class Items:
             audio_end_ms=round(item.cut_at * 1000),
         )
 
-    def settle(self, item: Item, text: str) -> None:
-        """The reply that this item holds is over, and its words were `text`."""
-        if item.reply is None:
-            return
-        if reply := self._runner.core.state.finished.get(item.reply):
-            item.script = reply.script
-        else:
-            # Moshi made it up. Its entry was only just written, and its words have no timings.
-            item.entry = next((e for e in reversed(self._history.entries) if e.text == text), item.entry)
-            item.script = TimedText()
-            item.script.add_speech(item.audio_seconds, text, ())
-            item.script.complete = True
-        self._apply_cut(item)
+    def refresh(self, item: Item) -> None:
+        """Bring an item up to date with its reply, if that is over."""
+        reply = self._session.query.reply(item.reply or 0)
+        if reply and reply.is_over:
+            item.entry = Entry("reply", reply.heard, id=reply.entry)
+            if item.cut_at is not None:
+                item.shown = item.shown | {"content": [{"type": "output_audio", "transcript": reply.heard}]}
 
     def entries_of(self, items: list[Item]) -> tuple[Entry, ...]:
-        """A history of their own, for a response outside the conversation."""
+        """The items as a history, for a side response."""
         outputs = {item.shown["call_id"]: item.shown["output"] for item in items if item.entry is None}
         entries = []
         for item in items:
-            if entry := self._stored(item) or item.entry:
+            if entry := self._history_entry(item) or item.entry:
                 if entry.call:
                     entry = replace(
                         entry, call=replace(entry.call, result=outputs.get(item.shown["call_id"]))
@@ -225,27 +220,8 @@ class Items:
                 entries.append(entry)
         return tuple(entries)
 
-    @property
-    def _history(self) -> History:
-        return self._runner.core.characters[CHARACTER].history
-
-    def _stored(self, item: Item) -> Entry | None:
-        return item.entry and self._history.find(item.entry.id)
-
-    def _apply_cut(self, item: Item) -> None:
-        if item.reply is None or item.entry is None or item.cut_at is None:
-            return
-        self._runner.post(commands.ReportPlayback(item.reply, item.cut_at, final=True))
-        if item.script is None:
-            return
-        heard = item.script.heard(item.cut_at)
-        item.shown = item.shown | {"content": [{"type": "output_audio", "transcript": heard}]}
-        item.entry = replace(item.entry, text=heard)
-        if (stored := self._stored(item)) and stored.text != heard:
-            # The core cuts only the character's own recent replies.
-            later = self._history.entries[self._history.entries.index(stored) + 1 :]
-            self._runner.post(commands.RemoveEntry(CHARACTER, stored.id))
-            self._runner.post(commands.AddEntry(CHARACTER, item.entry, later[0].id if later else None))
+    def _history_entry(self, item: Item) -> Entry | None:
+        return item.entry and self._session.query.entry(CHARACTER, item.entry.id)
 
     def _call_of(self, output: Item) -> Entry | None:
         calls = (item for item in self._items if item.shown["type"] == "function_call")
@@ -253,18 +229,18 @@ class Items:
 
     def _insert(self, at: int, item: Item) -> None:
         self._items.insert(at, item)
-        self._tell("added", item)
+        self._send_item("added", item)
         if len(self._items) > MAX_ITEMS:
             self._remove(next(other for other in self._items if other is not item))
 
     def _remove(self, item: Item) -> None:
         if item.entry:
-            self._runner.post(commands.RemoveEntry(CHARACTER, item.entry.id))
+            self._session.apply(commands.RemoveEntry(CHARACTER, item.entry.id))
         elif call := self._call_of(item):
-            self._runner.post(commands.AnswerAction(CHARACTER, call.id, None))
+            self._session.apply(commands.AnswerAction(CHARACTER, call.id, None))
         self._items.remove(item)
 
-    def _tell(self, step: str, item: Item) -> None:
+    def _send_item(self, step: str, item: Item) -> None:
         at = self._items.index(item)
         previous = self._items[at - 1].id if at else None
         self._send(f"conversation.item.{step}", previous_item_id=previous, item=item.shown)

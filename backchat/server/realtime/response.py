@@ -1,4 +1,4 @@
-"""One reply, told as the run of events that makes a response."""
+"""Translates one reply into the sequence of events that makes a response."""
 
 import base64
 from dataclasses import replace
@@ -14,7 +14,7 @@ from backchat.server.realtime.items import Item, Items, item_of
 
 
 class Response:
-    """Its output joins `items`, unless that is None. `character` is who writes it."""
+    """Its output is added to `items`, unless that is None. `character` writes it."""
 
     def __init__(
         self,
@@ -30,8 +30,6 @@ class Response:
         self.config = config
         self.reply: int | None = None
         self.cancelled_by = "turn_detected"
-        self.sounds_until = 0.0
-        """When a client that plays the audio as it comes will have played all of it."""
         self._send = send
         self._items = items
         self._metadata = metadata
@@ -45,14 +43,13 @@ class Response:
         self.reply, self._entry = reply, entry
         self._send("response.created", response=self._shown("in_progress", None, []) | {"usage": None})
 
-    def add_audio(self, data: bytes, now: float) -> None:
+    def add_audio(self, data: bytes) -> None:
         if self._message and self.config.spoken and data:
             seconds = len(data) / self.config.audio.output.format.format.bytes_per_second
             self._message.audio_seconds += seconds
-            self.sounds_until = max(now, self.sounds_until) + seconds
             self._send("response.output_audio.delta", **self._place, delta=base64.b64encode(data).decode())
 
-    def learn(self, event: events.Event) -> None:
+    def translate(self, event: events.Event) -> None:
         match event:
             case events.ReplyStarted():
                 self._open_message()
@@ -66,7 +63,7 @@ class Response:
                 self._text += event.text
                 self._send("response.output_text.delta", **self._place, delta=event.text)
             case events.ReplyAction():
-                # Told after the message, since clients follow one item at a time.
+                # It is sent after the message, since clients follow one item at a time.
                 self._calls.append(event)
             case events.Error():
                 self._error = event
@@ -77,10 +74,6 @@ class Response:
     def _place(self) -> wire.Json:
         item_id = self._message.id if self._message else None
         return {"response_id": self.id, "item_id": item_id, "output_index": 0, "content_index": 0}
-
-    @property
-    def _in_history(self) -> bool:
-        return self.character == CHARACTER
 
     def _part(self, prefix: str = "") -> wire.Json:
         if self.config.spoken:
@@ -105,7 +98,7 @@ class Response:
         message.shown = message.shown | {"status": status, "content": [self._part("output_")]}
         message.entry = message.entry and replace(message.entry, text=heard)
         if self._items:
-            self._items.settle(message, heard)
+            self._items.refresh(message)
         self._finish(message, 0)
 
     def _call(self, action: events.ReplyAction, index: int) -> Item:
@@ -129,7 +122,7 @@ class Response:
 
     def _finish(self, item: Item, index: int) -> None:
         if self._items:
-            self._items.finish(item, remember=not self._in_history)
+            self._items.finish(item)
         self._send("response.output_item.done", response_id=self.id, output_index=index, item=item.shown)
 
     def _end(self, done: events.ReplyDone) -> None:

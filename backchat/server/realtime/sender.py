@@ -1,4 +1,4 @@
-"""Sends a session's events in order, and never a function call on the heels of a turn's end."""
+"""Sends a session's events in order, and delays a function call that would closely follow a turn's end."""
 
 import asyncio
 import math
@@ -24,8 +24,8 @@ class Sender:
     def __call__(self, kind: str, /, **fields: Any) -> None:
         self._add(server_event(kind, **fields))
 
-    def refuse(self, refusal: ProtocolError, event_id: object = None) -> None:
-        self._add(error_event(refusal, event_id))
+    def error(self, error: ProtocolError, event_id: object = None) -> None:
+        self._add(error_event(error, event_id))
 
     def _add(self, event: wire.Json) -> None:
         if self._held:

@@ -555,7 +555,7 @@ async def test_what_moshi_makes_up_can_be_truncated():
         models,
     ):
         response = await client.done()
-        await client.truncate(response["output"][0]["id"], len(client.audio(response)) // 32 // 2)
+        await client.truncate(response["output"][0]["id"], 10 * 80)  # it says a word in each 80 ms step
         await client.type("Stop")
     assert models.last_prompt == [("assistant", "One two six ten One two six ten One two"), ("user", "Stop")]
 

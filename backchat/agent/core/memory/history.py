@@ -1,6 +1,7 @@
-"""What a character remembers: what it was told, what it did, and the part of its replies that was heard."""
+"""A character's memory while it is open, with the changes that the core makes to it."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from backchat.agent.messages.memory import Entry, Memory
 
@@ -11,13 +12,13 @@ class History:
         self.unsummarised = list(memory.unsummarised)
         self.entries = list(memory.entries)
         self.revision = 0
-        """Rises with each change that spoils a draft. A note does not, or a busy world would spoil all."""
+        """Rises with each change that invalidates drafts. Notes do not, since a game may send many."""
 
     @property
     def memory(self) -> Memory:
         return Memory(self.summary, tuple(self.unsummarised), tuple(self.entries))
 
-    def become(self, memory: Memory) -> None:
+    def replace_all(self, memory: Memory) -> None:
         self.summary, self.unsummarised, self.entries = (
             memory.summary,
             list(memory.unsummarised),
@@ -29,7 +30,7 @@ class History:
         return next((entry for entry in self.entries if entry.id == entry_id), None)
 
     def add(self, entry: Entry, before: str | None = None) -> None:
-        """At the end, unless the entry `before` is here. A keyed note with no text only removes."""
+        """Insert before the entry `before`, or else at the end. An empty keyed note removes its key."""
         if entry.key:
             if any((old.key, old.text) == (entry.key, entry.text) for old in self.entries):
                 return
@@ -40,13 +41,17 @@ class History:
         self.revision += entry.kind != "note"
 
     def add_action(self, entry: Entry, reply: str) -> None:
-        """Beside its reply, although notes may have come since that began."""
+        """Insert an action right after its reply, ahead of any notes that came while that played."""
         later = self.entries[self._index(reply) + 1 :]
         self.add(entry, before=next((other.id for other in later if other.kind != "action"), None))
 
     def rewrite(self, entry: Entry) -> None:
         self.entries = [entry if old.id == entry.id else old for old in self.entries]
         self.revision += 1
+
+    def set_text(self, entry_id: str, text: str) -> None:
+        if (entry := self.find(entry_id)) and entry.text != text:
+            self.rewrite(replace(entry, text=text))
 
     def remove(self, ids: Collection[str]) -> Sequence[Entry]:
         removed = [entry for entry in self.entries if entry.id in ids]

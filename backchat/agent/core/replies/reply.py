@@ -15,11 +15,10 @@ from backchat.pipeline.actions import Call
 from backchat.pipeline.chat import Usage
 from backchat.pipeline.output.reports import Played
 
-# A listener's last regular report falls a little short of the end of a reply that it plays whole.
-REPORT_SLACK = 0.5
-
 
 class Labels(TypedDict):
+    """The fields that tell a client which character and request an event is about."""
+
     npc: str | None
     id: events.RequestId
 
@@ -30,26 +29,29 @@ class ReplyState:
     request: commands.RequestReply
     persona: Persona
     revision: int
-    """That of the history when it was drafted."""
+    """The history's revision when it was drafted."""
     turn_end: float
-    begun_at: float
+    drafted_at: float
     entry: str = ""
     histories: list[History] = field(default_factory=list)
     """Those that hold `entry`: the speaker's, and any overhearer's."""
     written_at: float | None = None
     voiced_at: float | None = None
     started: events.Delay | None = None
-    script: TimedText = field(default_factory=TimedText)
+    timed: TimedText = field(default_factory=TimedText)
     usage: Usage = field(default_factory=Usage)
     ended: observations.GenerationEnded | None = None
     played: Played | None = None
-    reported: float | None = None
+    report: commands.ReportPlayback | None = None
+    """The client's latest."""
+    sounds_until: float = 0.0
+    """When a client that plays the audio as it arrives will have played all that it was sent."""
     paused: bool = True
     interrupted: bool = False
-    lines_announced: int = 0
+    clauses_announced: int = 0
     has_acted: bool = False
     actions: list[tuple[float, Call]] = field(default_factory=list)
-    """Those that playback has yet to reach, and when it will."""
+    """The calls that playback has yet to reach, each with its time in the reply."""
 
     @property
     def labels(self) -> Labels:
@@ -76,52 +78,58 @@ class ReplyState:
     @property
     def has_just_asked(self) -> bool:
         """Whether playback is at, or in the last second of, a question."""
-        asked_at = (line.at + line.seconds for line in self.script.lines if line.text.endswith(("?", "？")))
+        asked_at = (
+            clause.at + clause.seconds for clause in self.timed.clauses if clause.text.endswith(("?", "？"))
+        )
         return any(abs(end - self.position) < 1 for end in asked_at)
 
     @property
     def text(self) -> str:
-        return "".join(self.script.written) if self.persona.medium == "text" else self.script.text
+        return "".join(self.timed.written) if self.persona.medium == "text" else self.timed.text
 
     @property
     def heard(self) -> str:
-        if not self.spoken:
-            return replace(self, script=TimedText(self.script.written[: self.lines_announced])).text
-        if self.interrupted:
-            return self.script.heard(self.position if self.reported is None else self.reported)
-        return self.script.heard(math.inf)
+        """What the history keeps, once the reply is over."""
+        return self.timed.heard(math.inf) if self.spoken and not self.interrupted else self.heard_so_far
 
-    def learn(self, t: float, news: observations.GenerationObservation | Played) -> None:
-        match news:
+    @property
+    def heard_so_far(self) -> str:
+        if not self.spoken:
+            return replace(self, timed=TimedText(self.timed.written[: self.clauses_announced])).text
+        return self.timed.heard(self.report.seconds if self.report else self.position)
+
+    def learn(self, t: float, observation: observations.GenerationObservation | Played) -> None:
+        match observation:
             case observations.ClauseWritten():
-                self.script.written.append(news.text)
-                self.written_at, self.usage = self.written_at or t, news.usage
+                self.timed.written.append(observation.text)
+                self.written_at, self.usage = self.written_at or t, observation.usage
             case observations.SpeechWritten():
-                self.script.add_speech(news.seconds, news.text, news.words)
+                self.timed.add_speech(observation.seconds, observation.text, observation.words)
                 self.voiced_at = self.voiced_at or t
             case observations.ActionWritten():
-                self.actions.append((self.script.seconds, news.call))
+                self.actions.append((self.timed.seconds, observation.call))
             case observations.GenerationEnded():
-                self.ended, self.usage = news, news.usage
-                self.script.complete = True
+                self.ended, self.usage = observation, observation.usage
+                self.timed.complete = True
             case Played():
-                self.played = news
+                self.sounds_until = max(t, self.sounds_until) + max(0, observation.seconds - self.position)
+                self.played = observation
 
-    def announcements(self, t: float) -> Iterator[events.Event]:
-        """Its start and its subtitles, as far as they are due."""
+    def due_events(self, t: float) -> Iterator[events.Event]:
+        """`ReplyStarted` and the subtitles, as far as playback has made them due."""
         if self.spoken:
             sounding = self.played and (self.played.seconds or not self.played.finished)
-            lines = [(line.text, line.at) for line in self.script.lines[self.lines_announced :]]
+            clauses = [(clause.text, clause.at) for clause in self.timed.clauses[self.clauses_announced :]]
         else:
-            lines = [(text, 0.0) for text in self.script.written[self.lines_announced :]]
-            sounding = bool(lines) and not self.paused
+            clauses = [(text, 0.0) for text in self.timed.written[self.clauses_announced :]]
+            sounding = bool(clauses) and not self.paused
         if not sounding:
             return
         if self.started is None:
             self.started = self._delay(t)
             yield events.ReplyStarted(t, self.id, self.request.character, self.started, **self.labels)
-        self.lines_announced += len(lines)
-        for text, at in lines:
+        self.clauses_announced += len(clauses)
+        for text, at in clauses:
             yield events.ReplyText(t, self.id, text, at, **self.labels)
 
     def actions_reached(self) -> Iterator[Call]:
@@ -154,30 +162,19 @@ class ReplyState:
             **self.labels,
         )
 
-    def cut(self, report: commands.ReportPlayback) -> None:
-        """Correct the histories, once the reply is over, by what the listener really played."""
-        short = report.final or self.interrupted or report.seconds < self.script.seconds - REPORT_SLACK
-        if self.spoken:
-            self.record_heard(self.script.heard(report.seconds if short else math.inf))
-
     def retract(self) -> None:
-        """Take it out of the histories, with the line that it answered."""
+        """Remove it from the histories, with the line that it answered."""
         for history in self.histories:
             history.remove([self.entry, self.request.trigger.id if self.request.trigger else self.entry])
             history.revision += 1
 
-    def record_heard(self, heard: str) -> None:
-        for history in self.histories:
-            if (entry := history.find(self.entry)) and entry.text != heard:
-                history.rewrite(replace(entry, text=heard))
-
     def _delay(self, t: float) -> events.Delay:
-        written_at = self.written_at or self.begun_at
+        written_at = self.written_at or self.drafted_at
         voiced_at = self.voiced_at or written_at
         return events.Delay(
             total=t - self.turn_end,
-            recogniser=self.begun_at - self.turn_end,
-            llm=written_at - self.begun_at,
+            recogniser=self.drafted_at - self.turn_end,
+            llm=written_at - self.drafted_at,
             voice=voiced_at - written_at,
             waiting=t - voiced_at,
         )

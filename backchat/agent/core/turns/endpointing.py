@@ -35,8 +35,8 @@ def _spans(count: int, longest: int) -> Iterator[tuple[int, int]]:
     return ((a, b) for a in range(count) for b in range(a + 1, min(a + longest, count) + 1))
 
 
-def _odds_of_ending(text: str, ending: PunctuationOdds) -> float:
-    stop, comma = (math.log(max(probability, 1e-6)) for probability in (ending.stop, ending.comma))
+def _log_odds_of_end(text: str, punctuation: PunctuationOdds) -> float:
+    stop, comma = (math.log(max(probability, 1e-6)) for probability in (punctuation.stop, punctuation.comma))
     has_mark = bool(_ASKS.search(text) or _STOPS.search(text))
     return PRIOR + STOP_WEIGHT * stop + COMMA_WEIGHT * comma + MARK_WEIGHT * has_mark
 
@@ -59,7 +59,7 @@ class EndpointingRules:
         wake_phrases = frozenset("".join(words_of(phrase)) for phrase in wake_words)
         return cls(**kinds, wake_phrases=wake_phrases, asks_llm=language == FITTED_LANGUAGE)
 
-    def wakes(self, text: str) -> bool:
+    def has_wake_word(self, text: str) -> bool:
         """A wake phrase counts however it is spaced, and with a letter more or less if it is long."""
         words = split_words(text)
         runs = ("".join(words_of("".join(words[a:b]))) for a, b in _spans(len(words), LONGEST_WAKE_PHRASE))
@@ -69,14 +69,14 @@ class EndpointingRules:
             if run
         )
 
-    def objects(self, text: str) -> bool:
+    def is_objection(self, text: str) -> bool:
         return not self.stops.isdisjoint(words_of(text)[:1])
 
     def is_backchannel(self, text: str) -> bool:
         words = words_of(text)
         return len(words) <= 3 and set(words) <= self.fillers | self.backchannels
 
-    def dangles(self, text: str) -> bool:
+    def is_unfinished(self, text: str) -> bool:
         """Whether the words themselves promise more."""
         words = words_of(text)
         if not words:
@@ -95,30 +95,30 @@ class EndpointingRules:
         # Of "Yes." or "What?" an LLM knows no more than the recogniser did.
         is_one_word = len(split_words(text)) == 1 and bool(_STOPS.search(text))
         is_short_question = len(split_words(text)) <= 2 and bool(_ASKS.search(text))
-        is_settled = self.dangles(text) or is_long_question or is_one_word or is_short_question
+        is_settled = self.is_unfinished(text) or is_long_question or is_one_word or is_short_question
         return self.asks_llm and bool(text) and not is_settled
 
-    def settles_it(self, text: str, ending: PunctuationOdds | None = None) -> bool:
+    def is_conclusive(self, text: str, punctuation: PunctuationOdds | None = None) -> bool:
         """Whether the words are better evidence than the turn model, which then need not run."""
-        if ending is None:
-            return self.dangles(text) or self._is_whole_question(text)
-        return self.dangles(text) or _odds_of_ending(text, ending) >= SURE
+        if punctuation is None:
+            return self.is_unfinished(text) or self._is_whole_question(text)
+        return self.is_unfinished(text) or _log_odds_of_end(text, punctuation) >= SURE
 
-    def doubt(self, text: str, finished: float | None, ending: PunctuationOdds | None = None) -> float:
+    def doubt(self, text: str, turn_score: float | None, punctuation: PunctuationOdds | None = None) -> float:
         """From 0, when the turn is surely over, to 1, when more is surely coming.
 
-        `finished` is the turn model's opinion, and `ending` the LLM's.
+        `turn_score` is the turn model's opinion, and `punctuation` the LLM's.
         """
-        if self.dangles(text):
+        if self.is_unfinished(text):
             return 1.0
-        if ending is None:
-            return self._doubt_by_punctuation(text, finished)
-        odds = _odds_of_ending(text, ending)
-        if finished is not None and odds < SURE:
-            odds += TURN_MODEL_WEIGHT * (2 * finished - 1)
+        if punctuation is None:
+            return self._doubt_by_punctuation(text, turn_score)
+        odds = _log_odds_of_end(text, punctuation)
+        if turn_score is not None and odds < SURE:
+            odds += TURN_MODEL_WEIGHT * (2 * turn_score - 1)
         return float(np.interp(odds, list(DOUBTS), list(DOUBTS.values())))
 
-    def _doubt_by_punctuation(self, text: str, finished: float | None) -> float:
+    def _doubt_by_punctuation(self, text: str, turn_score: float | None) -> float:
         """Whisper closes most fragments with a full stop, so that alone proves little."""
         if self._is_whole_question(text):
             return 0.1
@@ -129,7 +129,7 @@ class EndpointingRules:
             row = (0.7, 1.0, 1.0)
         else:
             row = (0.2, 0.35, 0.7) if _STOPS.search(text) else (0.3, 0.6, 0.8)
-        return row[1] if finished is None else row[0] if finished >= 0.5 else row[2]
+        return row[1] if turn_score is None else row[0] if turn_score >= 0.5 else row[2]
 
     def _is_whole_question(self, text: str) -> bool:
         """Not "What?" or "Can you?": that is also how Whisper writes the beginning of one."""

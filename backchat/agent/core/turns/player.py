@@ -1,4 +1,4 @@
-"""One microphone's side of the core: it turns speech into turns, and has a reply ready when each ends."""
+"""One microphone's side of the core: barge-in, and the reply that is drafted while a turn is open."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,20 +9,21 @@ from backchat.agent.core.floor import (
     Floor,
     FloorPriority,
     FloorRequest,
+    active_replies,
     interrupt_for,
-    replies_around,
     yields_to,
 )
 from backchat.agent.core.replies.reply import Labels, ReplyState
 from backchat.agent.core.state import CoreState
 from backchat.agent.core.turns.endpointing import EndpointingRules
+from backchat.agent.core.turns.idle import IdleTimer
 from backchat.agent.core.turns.tracker import AHEAD_SECONDS, Turn, TurnTracker
 from backchat.agent.messages import commands, observations, signals
 from backchat.agent.messages.memory import Entry
 from backchat.pipeline.voice.speech import join_clauses
 
-# Someone who goes on before this much of the reply has sounded is not reacting to it.
-SECOND_THOUGHT = 0.6
+# Speech that starts before this much of a reply has played continues the last turn, and is no barge-in.
+CONTINUATION_SECONDS = 0.6
 # How long the end of a reply may still be coming back to the microphone.
 ECHO_SECONDS = 0.5
 
@@ -43,27 +44,37 @@ class PlayerState:
         self._state = state
         self._floor = floor
         self._draft: ReplyState | None = None
+        self._idle = IdleTimer()
         self._offset = 0.0
-        # On the conversation's timeline: when the open turn began, and when its voice was last heard.
-        self._began = 0.0
-        self._voiced = (0.0, 0.0)
-        self._was_invited = False
-        self._last: tuple[ReplyState, float] | None = None
+        self._turn_start = 0.0
+        """On the session's clock."""
+        self._last_voice = (0.0, 0.0)
+        """The microphone's offset, and the session's time, when the voice was last heard."""
+        self._is_follow_up = False
+        self._previous: tuple[ReplyState, float] | None = None
         """The reply to the last turn and that turn's start, while the two turns may still become one."""
-        self._earlier = ""
+        self._earlier_text = ""
+        """The text of the turn that the open one continues."""
 
     @property
     def floor_request(self) -> FloorRequest | None:
         turn = self.tracker.turn
         if turn and turn.trusted and self.addressee:
-            return FloorRequest(self.addressee, FloorPriority.PLAYER, min(self._began, self._voiced[1]))
+            return FloorRequest(
+                self.addressee, FloorPriority.PLAYER, min(self._turn_start, self._last_voice[1])
+            )
         return None
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether its open turn is to get a reply."""
+        return self.opened.answered and (self.tracker.turn is None or self.tracker.turn.answered)
 
     @property
     def _labels(self) -> Labels:
         return {"npc": self.addressee.npc if self.addressee else None, "id": self.opened.id}
 
-    def turn_to(self, character: CharacterState | None) -> None:
+    def set_addressee(self, character: CharacterState | None) -> None:
         if character is None:
             self.abandon_turn()
         elif character is not self.addressee:
@@ -71,8 +82,8 @@ class PlayerState:
         self.addressee = character
 
     def speaks_over(self, character: CharacterState, reply: ReplyState) -> bool:
-        within_earshot = self.floor_request is not None and self.addressee in character.scene_members
-        return within_earshot and self.tracker.settings.interruptions and yields_to(reply, self.opened.player)
+        is_heard = self.floor_request is not None and self.addressee in character.scene_members
+        return is_heard and self.tracker.settings.interruptions and yields_to(reply, self.opened.player)
 
     def learn(self, observation: observations.InputObservation) -> None:
         match observation:
@@ -88,7 +99,7 @@ class PlayerState:
                     )
                     self._state.decide(failure)
             case observations.PunctuationScored():
-                self.tracker.take_punctuation(observation.text, observation.ending)
+                self.tracker.take_punctuation(observation.text, observation.odds)
             case observations.TurnModelScored():
                 self.tracker.take_turn_score(observation.until, observation.probability)
 
@@ -98,15 +109,20 @@ class PlayerState:
         self.tracker.forget()
 
     def advance(self, hints: tuple[str, ...], speakers: Sequence[FloorRequest]) -> None:
-        """Start early and commit late: draft a reply at every pause, and play it once the turn is over."""
-        tracker, character, turn = self.tracker, self.addressee, self.tracker.turn
-        if turn is None or character is None:
+        """Draft a reply at every pause, and commit it once the turn is over."""
+        if (turn := self.tracker.turn) is None or self.addressee is None:
             return
         # The turn model waits for the draft, so that it runs in time that would be spent waiting anyway.
-        self._state.decide(
-            *tracker.requests(hints, may_judge=self._draft.ready if self._draft else turn.is_put_off)
-        )
-        draft, current = self._draft, (self._ask(character, turn), character.history.revision)
+        may_run_turn_model = self._draft.ready if self._draft else turn.deferred
+        self._state.decide(*self.tracker.requests(hints, may_run_turn_model))
+        self._advance_turn(self.addressee, turn, speakers)
+        if turn.deferred and not may_run_turn_model:
+            # No draft is coming, and perhaps no further audio, to cause another step.
+            self._state.decide(*self.tracker.requests(hints, may_run_turn_model=True))
+
+    def _advance_turn(self, character: CharacterState, turn: Turn, speakers: Sequence[FloorRequest]) -> None:
+        tracker = self.tracker
+        draft, current = self._draft, (self._reply_request(character, turn), character.history.revision)
         if draft and not (turn.transcribed and (draft.request, draft.revision) == current):
             self._discard_draft()
         if not turn.transcribed:
@@ -115,25 +131,25 @@ class PlayerState:
             if turn.closed or tracker.silence >= tracker.settings.min_wait:
                 self._end_turn()
             return
-        if not (turn.meant or self._is_addressed(turn)):
-            turn.is_put_off = True
+        if not (turn.confirmed or self._is_addressed(turn)):
+            turn.deferred = True
             if tracker.is_over():
                 self._end_turn()
             return
-        if not turn.meant:
-            self._state.decide(signals.SpeechConfirmed())
+        if not turn.confirmed:
+            self._confirm_speech(character, turn)
         if tracker.settings.interruptions:
             interrupt_for(character, self.opened.player)
-        if not turn.meant:
-            turn.meant = True
+        if not turn.confirmed:
+            turn.confirmed = True
             self._join_last_turn(character, turn)
-        request = self._ask(character, turn)
+        request = self._reply_request(character, turn)
         floor_request = self.floor_request
-        if floor_request and self.opened.answered and self._floor.is_free(floor_request, speakers):
+        if floor_request and self.is_answered and self._floor.is_free(floor_request, speakers):
             self._answer(character, turn, request)
         elif floor_request and tracker.is_over():
             self._defer_turn(floor_request, turn, request)
-        turn.is_put_off = self._draft is None
+        turn.deferred = self._draft is None
 
     def _answer(self, character: CharacterState, turn: Turn, request: commands.RequestReply) -> None:
         tracker = self.tracker
@@ -141,33 +157,33 @@ class PlayerState:
         # Until there is something to play, nothing is lost by leaving the turn open for more.
         if tracker.is_over() and (draft.ready or turn.closed or tracker.silence >= tracker.settings.max_wait):
             self._draft = None
-            draft.request = replace(request, trigger=self._take_turn(turn))
+            draft.request = replace(request, trigger=self._commit_turn(character, turn))
             character.commit(draft)
-            self._last = None if turn.closed else (draft, self._began)
+            self._previous = None if turn.closed else (draft, self._turn_start)
 
     def _join_last_turn(self, character: CharacterState, turn: Turn) -> None:
-        """If the speaker had not finished after all, the reply is taken back and the turn goes on."""
-        last, self._last = self._last, None
-        if last is None or self._rules.objects(turn.text):
+        """If the speaker had only paused, retract the reply and continue their last turn."""
+        last, self._previous = self._previous, None
+        if last is None or self._rules.is_objection(turn.text):
             return
         reply, began = last
         is_latest = character.name == reply.request.character and character.last_reply == reply.id
         if reply.interrupted and is_latest and reply.request.trigger and not reply.has_acted:
             reply.retract()
-            self._earlier, self._began = reply.request.trigger.text, began
+            self._earlier_text, self._turn_start = reply.request.trigger.text, began
 
     def _is_addressed(self, turn: Turn) -> bool:
         needs_waking = bool(self._rules.wake_phrases) and not self.tracker.push_to_talk
-        return not needs_waking or self._was_invited or self._rules.wakes(turn.text)
+        return not needs_waking or self._is_follow_up or self._rules.has_wake_word(turn.text)
 
     def _defer_turn(self, floor_request: FloorRequest, turn: Turn, request: commands.RequestReply) -> None:
-        """The turn is over, but is not to be answered yet."""
-        if not self.opened.answered:
-            floor_request.character.remember(self._take_turn(turn))
-        elif self._floor.has_room(request, floor_request.character):
-            self._floor.queue(
-                floor_request, replace(request, trigger=self._take_turn(turn)), self._words_end(turn)
-            )
+        """Commit a turn that cannot be answered now, or is not to be answered at all."""
+        character = floor_request.character
+        if not self.is_answered:
+            character.remember(self._commit_turn(character, turn))
+        elif self._floor.has_room(request, character):
+            request = replace(request, trigger=self._commit_turn(character, turn))
+            self._floor.queue(floor_request, request, self._words_end(turn))
         else:
             self._end_turn()
 
@@ -176,58 +192,94 @@ class PlayerState:
             self.tracker.hear(frame.until, 0.0, is_quiet=False)
             return
         t, was_silent = self._state.t, self.tracker.turn is None
-        is_quiet = not replies_around(self.addressee) and t - self.addressee.quiet_since > ECHO_SECONDS
+        is_quiet = not active_replies(self.addressee) and t - self.addressee.quiet_since > ECHO_SECONDS
         self.tracker.hear(frame.until, frame.speech_probability, is_quiet)
+        self._idle.update(self.addressee, t, frame.until)
         if (turn := self.tracker.turn) is None:
+            self._check_idle(self.addressee)
             return
         if turn.end == frame.until:
-            self._voiced = self._offset, t
+            self._last_voice = self._offset, t
         if was_silent:
-            self._began = turn.start + self._offset
-            is_recent = t - self.addressee.quiet_since <= self.tracker.settings.follow_up
-            self._was_invited = is_recent or self.addressee.current is not None
-            # Audio that comes faster than it was spoken says nothing of when its speaker heard the reply.
-            reply, is_live = self.addressee.current, self._began <= t + AHEAD_SECONDS
-            if not (self._last and self._last[0] is reply and reply.position < SECOND_THOUGHT and is_live):
-                self._last = None
-            speaking = events.UserSpeaking(t, self.opened.player, True, **self._labels)
-            self._state.decide(speaking, signals.SpeechStarted(turn.start))
-            if self.addressee.npc:
-                self.addressee.prefill()  # other characters may have had its place in the LLM meanwhile
+            self._start_turn(self.addressee, turn)
+        limit = self.opened.max_backchannel
+        if turn.awaits_barge_in and limit is not None and turn.end - turn.start >= limit:
+            self._confirm_speech(self.addressee, turn)
+            self._floor.stop(self.addressee)
 
-    def _ask(self, character: CharacterState, turn: Turn) -> commands.RequestReply:
+    def _start_turn(self, character: CharacterState, turn: Turn) -> None:
+        t, settings, reply = self._state.t, self.tracker.settings, character.current
+        self._turn_start = turn.start + self._offset
+        self._is_follow_up = reply is not None or t - character.quiet_since <= settings.follow_up
+        # Audio that comes faster than real time says nothing of how much of the reply its speaker had heard.
+        is_live = self._turn_start <= t + AHEAD_SECONDS
+        is_continuation = is_live and reply is not None and reply.position < CONTINUATION_SECONDS
+        if not (is_continuation and self._previous and self._previous[0] is reply):
+            self._previous = None
+        turn.awaits_barge_in = settings.interruptions and character.is_speaking
+        speaking = events.UserSpeaking(t, self.opened.player, True, **self._labels)
+        self._state.decide(speaking, signals.SpeechStarted(turn.start, turn.awaits_barge_in))
+        if not turn.awaits_barge_in:
+            self._stop_proxies(character)
+        if character.npc:
+            character.prefill()  # other characters may have had its place in the LLM meanwhile
+
+    def _confirm_speech(self, character: CharacterState, turn: Turn) -> None:
+        turn.awaits_barge_in = False
+        self._state.decide(signals.SpeechConfirmed())
+        self._stop_proxies(character)
+
+    def _stop_proxies(self, character: CharacterState) -> None:
+        for proxy in character.proxies if self.tracker.settings.interruptions else ():
+            self._floor.stop(proxy)
+
+    def _check_idle(self, character: CharacterState) -> None:
+        since, now, timeout = self._idle.since, self.tracker.now, self.opened.idle_timeout
+        if since is None or timeout is None or now - since < timeout:
+            return
+        self._idle.stop(character)
+        t, entry = self._state.t, self._state.with_id(Entry("line"))
+        character.remember(entry)
+        closed = signals.TurnClosed(self.opened.microphone, now, entry.id)
+        self._state.decide(signals.IdleTimedOut(since, now), closed)
+        if self.opened.answered:
+            request = commands.RequestReply(character.name)
+            self._floor.queue(FloorRequest(character, FloorPriority.PROMPT, t), request, t)
+
+    def _reply_request(self, character: CharacterState, turn: Turn) -> commands.RequestReply:
         player = self.opened.player
-        line = Entry("line", join_clauses([self._earlier, turn.text]), player)
+        line = Entry("line", join_clauses([self._earlier_text, turn.text]), player)
         return commands.RequestReply(character.name, line, player, id=self.opened.id)
 
     def _words_end(self, turn: Turn) -> float:
-        """Audio that came faster than real time ended when it came."""
-        offset, arrived = self._voiced
+        """When the turn's last word ended, but no later than when its audio arrived."""
+        offset, arrived = self._last_voice
         return min(turn.words_end + offset, arrived)
 
     def _deserves_answer(self, character: CharacterState, turn: Turn) -> bool:
-        replies = replies_around(character)
+        replies = active_replies(character)
         if replies and not self.tracker.push_to_talk and self._rules.is_backchannel(turn.text):
             # "Yes" over the last word of a question is its answer.
             return bool(turn.text) and any(reply.has_just_asked for reply in replies)
         return bool(turn.text)
 
-    def _take_turn(self, turn: Turn) -> Entry:
-        player, end = self.opened.player, turn.words_end + self._voiced[0]
-        text, continues = join_clauses([self._earlier, turn.text]), bool(self._earlier)
-        entry = self._state.identified(Entry("line", text, player))
+    def _commit_turn(self, character: CharacterState, turn: Turn) -> Entry:
+        player, end = self.opened.player, turn.words_end + self._last_voice[0]
+        text, continues = join_clauses([self._earlier_text, turn.text]), bool(self._earlier_text)
+        entry = self._state.with_id(Entry("line", text, player))
         self._end_turn(replace(entry, text=turn.text))
+        self._idle.stop(character)
         self._state.decide(
-            events.UserTurn(self._state.t, player, text, self._began, end, continues, **self._labels)
+            events.UserTurn(self._state.t, player, text, self._turn_start, end, continues, **self._labels)
         )
         return entry
 
     def _end_turn(self, entry: Entry | None = None) -> None:
         self._discard_draft()
         self.tracker.end_turn()
-        if self._earlier and entry is None and self.addressee:
-            self.addressee.remember(Entry("line", self._earlier, self.opened.player))
-        self._earlier = ""
+        if self._earlier_text and entry is None and self.addressee:
+            self.addressee.remember(Entry("line", self._earlier_text, self.opened.player))
+        self._earlier_text = ""
         closed = signals.TurnClosed(self.opened.microphone, self.tracker.now)
         self._state.decide(
             events.UserSpeaking(self._state.t, self.opened.player, False, **self._labels),

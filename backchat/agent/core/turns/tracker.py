@@ -1,4 +1,4 @@
-"""Follows one microphone through speech, pauses and transcripts, and tells when its turn is over."""
+"""Follows one microphone's VAD scores and transcripts, and decides when its turn is over."""
 
 from dataclasses import dataclass
 
@@ -17,20 +17,20 @@ PAUSE_FRAMES = 1
 TAIL_FRAMES = 2
 # Once a voice is on, it takes a lower probability than `turn.threshold` to count as silence.
 SUSTAIN = 0.7
-# The detector is unsure of a voice on the telephone. While the agent is silent, this share of
-# `turn.threshold` is worth a transcript if it lasts, until the voice proves to be clear.
+# While the agent is silent, FAINT_FRAMES frames above FAINT times `turn.threshold` also open a turn, since
+# VAD scores telephone speech low. That lower threshold holds until a frame scores CLEAR.
 FAINT, FAINT_FRAMES, CLEAR = 0.45, 4, 0.85
-# The detector is late for soft beginnings.
+# The recogniser gets this much audio from before a turn, since VAD is late for soft beginnings.
 PRE_ROLL = 0.4
 # In sound that never pauses, look for words this often, in case it is only noise.
 CHECK_EVERY = 4.0
 # A long turn is transcribed in parts, so that its end costs no more than a short one's.
 PART_SECONDS = 5.0
 PART_PAUSE = 0.25
-# After noise has fooled the detector, it is distrusted for this long.
+# After VAD has taken noise for speech, new turns pause no reply for this long.
 NOISY_SECONDS = 0.5
 # Wordless sound after an unfinished phrase may last this many times `turn.max_wait`.
-THINKING_PATIENCE = 3
+HESITATION_FACTOR = 3
 # Audio that is this far ahead of the clock was sent faster than it was spoken.
 AHEAD_SECONDS = 0.25
 
@@ -42,27 +42,30 @@ class Turn:
     """When the voice was last heard."""
     part_start: float
     trusted: bool
-    """Whether the agent should fall silent for it."""
+    """Whether a reply pauses for it. It does not just after noise, until it has words."""
     faint: bool = False
     speaking: bool = True
-    meant: bool = False
-    """Whether it has proved to be more than noise or a murmur."""
+    confirmed: bool = False
+    """Whether it has proved to be more than noise or a backchannel."""
     closed: bool = False
     """No more audio joins it, whatever the detector says."""
+    answered: bool = True
+    awaits_barge_in: bool = False
+    """Whether it has paused a reply, and has not yet proved to be more than a backchannel."""
     earlier_parts: str = ""
     text: str = ""
     text_covers: float | None = None
     words_end: float = 0.0
     """When the last word ended. Noise after it moves `end`, but not this."""
-    judging: float | None = None
+    scored_until: float | None = None
     """The `end` that the turn model was last asked about."""
-    judged: bool = False
-    finished: float | None = None
-    weighing: str | None = None
+    has_turn_score: bool = False
+    turn_score: float | None = None
+    scored_text: str | None = None
     """The `text` that the LLM was last asked about."""
-    weighed: bool = False
-    ending: PunctuationOdds | None = None
-    is_put_off: bool = False
+    has_punctuation: bool = False
+    punctuation: PunctuationOdds | None = None
+    deferred: bool = False
     """Whether no reply is being drafted for it."""
 
     @property
@@ -95,11 +98,11 @@ class TurnTracker:
         """Seconds since the last word, counted in samples received."""
         if self.turn is None:
             return 0.0
-        return self.now - (self.turn.end if self._is_thinking(self.turn) else self.turn.words_end)
+        return self.now - (self.turn.end if self._is_hesitating(self.turn) else self.turn.words_end)
 
     @property
-    def _is_judged(self) -> bool:
-        """Whether the cues have a say in when the turn ends."""
+    def _is_endpointed(self) -> bool:
+        """Whether the endpointing rules decide when the turn ends, and not a button or a fixed wait."""
         is_fixed = self.push_to_talk or self.settings.min_wait == self.settings.max_wait
         return not is_fixed and not (self.turn and self.turn.closed)
 
@@ -140,7 +143,7 @@ class TurnTracker:
             turn.speaking = False
 
     def requests(
-        self, hints: tuple[str, ...], may_judge: bool
+        self, hints: tuple[str, ...], may_run_turn_model: bool
     ) -> list[Transcribe | RunTurnModel | ScorePunctuation]:
         turn = self.turn
         if turn is None or self._transcribing:
@@ -151,16 +154,16 @@ class TurnTracker:
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
-        if self._needs_llm(turn) and turn.weighing != turn.text:
-            turn.weighing, turn.weighed = turn.text, False
+        if self._needs_punctuation(turn) and turn.scored_text != turn.text:
+            turn.scored_text, turn.has_punctuation = turn.text, False
             return [ScorePunctuation(self._microphone, turn.text)]
         if (
-            may_judge
-            and not self._awaits_llm(turn)
+            may_run_turn_model
+            and not self._awaits_punctuation(turn)
             and self._needs_turn_model(turn)
-            and turn.judging != turn.end
+            and turn.scored_until != turn.end
         ):
-            turn.judging, turn.judged = turn.end, False
+            turn.scored_until, turn.has_turn_score = turn.end, False
             return [RunTurnModel(self._microphone, turn.start - PRE_ROLL, turn.end)]
         return []
 
@@ -172,25 +175,25 @@ class TurnTracker:
         text = text or turn.text  # noise after the words can make the recogniser doubt them all
         if words_of(text) != words_of(turn.text) or turn.text_covers is None:
             turn.text, turn.words_end = text, covers
-            turn.weighing, turn.ending = None, None
+            turn.scored_text, turn.punctuation = None, None
         turn.text_covers = covers
         turn.trusted = turn.trusted or bool(text)
-        patience = self.settings.max_wait * (THINKING_PATIENCE if self._is_thinking(turn) else 1)
-        if covers - (turn.words_end if text else turn.start) >= patience and not self.push_to_talk:
+        wordless_limit = self.settings.max_wait * (HESITATION_FACTOR if self._is_hesitating(turn) else 1)
+        if covers - (turn.words_end if text else turn.start) >= wordless_limit and not self.push_to_talk:
             # The detector has been hearing something for a long while, and none of it is words.
             turn.speaking, turn.closed, turn.end = False, True, covers
             self._noisy_until = self.now + self.settings.max_wait + NOISY_SECONDS
 
     def take_turn_score(self, until: float, probability: float | None) -> None:
-        if self.turn and self.turn.judging == until:
-            self.turn.judged, self.turn.finished = True, probability
+        if self.turn and self.turn.scored_until == until:
+            self.turn.has_turn_score, self.turn.turn_score = True, probability
 
-    def take_punctuation(self, text: str, ending: PunctuationOdds | None) -> None:
-        if self.turn and self.turn.weighing == text:
-            self.turn.weighed, self.turn.ending = True, ending
+    def take_punctuation(self, text: str, punctuation: PunctuationOdds | None) -> None:
+        if self.turn and self.turn.scored_text == text:
+            self.turn.has_punctuation, self.turn.punctuation = True, punctuation
 
     def is_over(self) -> bool:
-        """Whether the silence has lasted as long as the cues ask for."""
+        """Whether the silence has lasted as long as the endpointing rules require."""
         turn, settings = self.turn, self.settings
         if turn is None or not turn.transcribed:
             return False
@@ -198,13 +201,17 @@ class TurnTracker:
             return True
         if self.push_to_talk or self._voiced_frames or self.now - turn.end < settings.min_wait:
             return False
-        doubt = 1.0 if self._awaits_models(turn) else self._rules.doubt(turn.text, turn.finished, turn.ending)
+        doubt = (
+            1.0
+            if self._awaits_models(turn)
+            else self._rules.doubt(turn.text, turn.turn_score, turn.punctuation)
+        )
         return self.silence >= settings.min_wait + doubt * (settings.max_wait - settings.min_wait)
 
-    def close(self) -> None:
-        """The speaker says that the turn is over."""
+    def close(self, answered: bool = True) -> None:
+        """End the turn's audio here, because the player has said that it is over."""
         if self.turn:
-            self.turn.speaking, self.turn.closed = False, True
+            self.turn.speaking, self.turn.closed, self.turn.answered = False, True, answered
 
     def end_turn(self) -> None:
         if self.turn:
@@ -212,26 +219,28 @@ class TurnTracker:
         self.turn = None
 
     def forget(self) -> None:
-        """Nothing heard so far will be part of a turn."""
+        """Discard all audio so far, so that none of it joins a later turn."""
         self.turn, self._last_end, self._voiced_frames, self._faint_frames = None, self.now, 0, 0
 
     def _needs_turn_model(self, turn: Turn) -> bool:
-        has_a_say = self._has_turn_model and self._is_judged and bool(turn.text)
-        return has_a_say and not self._rules.settles_it(turn.text, turn.ending)
+        is_used = self._has_turn_model and self._is_endpointed and bool(turn.text)
+        return is_used and not self._rules.is_conclusive(turn.text, turn.punctuation)
 
-    def _needs_llm(self, turn: Turn) -> bool:
-        return self._is_judged and self._rules.is_worth_scoring(turn.text)
+    def _needs_punctuation(self, turn: Turn) -> bool:
+        return self._is_endpointed and self._rules.is_worth_scoring(turn.text)
 
-    def _awaits_llm(self, turn: Turn) -> bool:
-        return self._needs_llm(turn) and not (turn.weighed and turn.weighing == turn.text)
+    def _awaits_punctuation(self, turn: Turn) -> bool:
+        return self._needs_punctuation(turn) and not (turn.has_punctuation and turn.scored_text == turn.text)
 
     def _awaits_models(self, turn: Turn) -> bool:
-        awaits_turn_model = self._needs_turn_model(turn) and not (turn.judged and turn.judging == turn.end)
-        return awaits_turn_model or self._awaits_llm(turn)
+        awaits_turn_model = self._needs_turn_model(turn) and not (
+            turn.has_turn_score and turn.scored_until == turn.end
+        )
+        return awaits_turn_model or self._awaits_punctuation(turn)
 
-    def _is_thinking(self, turn: Turn) -> bool:
+    def _is_hesitating(self, turn: Turn) -> bool:
         """After an unfinished phrase, sound without words is most likely an "um", which Whisper omits."""
-        return self._rules.dangles(turn.text)
+        return self._rules.is_unfinished(turn.text)
 
     def _begin(self, faint: bool) -> None:
         start = max(self.now - min(self._faint_frames, FAINT_FRAMES) * FRAME_SECONDS, self._last_end)

@@ -1,0 +1,65 @@
+"""The LLM's work apart from replies: prefill, punctuation scores and summaries."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from backchat.agent.messages import effects, observations
+from backchat.agent.messages.prompt import Prompt
+from backchat.agent.runtime.summary import summarise
+from backchat.errors import PromptTooLong, describe
+from backchat.pipeline.chat import Message
+from backchat.pipeline.interfaces import LanguageModel
+from backchat.pipeline.output.reports import NoticeRaised
+from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
+from backchat.pipeline.scheduling.watchdog import Watchdog
+
+T = TypeVar("T")
+Post = Callable[[observations.Observation], None]
+
+
+async def fit_prompt(
+    character: str, prompt: Prompt, ask: Callable[[list[Message]], Awaitable[T]], post: Post
+) -> T:
+    """Call `ask` with the prompt, leaving out old turns until it fits the context."""
+    for shortened, dropped in prompt.shortenings():
+        try:
+            answer = await ask(shortened.messages)
+        except PromptTooLong as error:
+            last_error = error
+            continue
+        if dropped:
+            post(observations.ContextFilled(character, dropped))
+        return answer
+    raise last_error
+
+
+async def prefill(llm: LanguageModel, effect: effects.Prefill, post: Post) -> None:
+    try:
+        await fit_prompt(effect.character, effect.prompt, partial(llm.prefill, options=effect.options), post)
+    except PromptTooLong as error:
+        if not effect.prompt.entries:
+            post(NoticeRaised(f"{effect.character} has no room left for a conversation: {error}"))
+    except Exception:
+        pass  # only a head start is lost: the next reply meets the same fault, and reports it
+
+
+async def score_punctuation(
+    llm: LanguageModel | None, effect: effects.ScorePunctuation, max_seconds: float, post: Post
+) -> None:
+    odds = None
+    if llm:
+        with suppress(Exception):  # the draft meets the same fault, and reports it
+            async with Watchdog("the LLM", max_seconds):
+                odds = await llm.score_punctuation(effect.text, Deadline.now())
+    post(observations.PunctuationScored(effect.microphone, effect.text, odds))
+
+
+async def update_summary(llm: LanguageModel, effect: effects.Summarise, max_seconds: float, post: Post) -> None:
+    try:
+        async with Watchdog("the LLM", max_seconds, WorkPriority.IDLE):
+            post(await summarise(llm, effect))
+    except Exception as error:
+        post(NoticeRaised(f"the memory of {effect.character} is not summarised yet: {describe(error)}"))
+        post(observations.Summarised(effect.character, effect.summary, ()))

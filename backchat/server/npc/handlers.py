@@ -1,0 +1,169 @@
+"""What a game's messages about its characters do, once their place among the commands has come."""
+
+from dataclasses import replace
+
+from backchat.agent.messages import commands
+from backchat.agent.messages.memory import Entry, Memory
+from backchat.agent.messages.persona import Persona
+from backchat.errors import ProtocolError
+from backchat.server import wire
+from backchat.server.client import Client
+from backchat.server.npc import answers, memory, requests
+from backchat.server.npc.characters import CharacterRegistry
+from backchat.server.npc.persistence import MemoryPersistence
+from backchat.server.npc.sheets import Sheet
+
+MAX_STATE_BYTES = 4000
+
+ReplyRequest = requests.PlayerSay | requests.NpcPrompt | requests.NpcSpeak
+
+
+class Handlers:
+    def __init__(self, client: Client, characters: CharacterRegistry, persistence: MemoryPersistence) -> None:
+        self._client = client
+        self._session = client.session
+        self._characters = characters
+        self._persistence = persistence
+        self._opening: set[str] = set()
+
+    async def open(self, request: requests.NpcOpen, world: str | None) -> None:
+        limit = self._client.settings.server.max_characters
+        if len({request.npc, *self._characters.roles, *self._opening}) > limit:
+            raise ProtocolError(
+                "limit", f"a socket has {limit} characters at most (server.max_characters): close one"
+            )
+        self._opening.add(request.npc)
+        try:
+            await self._open(request, world)
+        finally:
+            self._opening.remove(request.npc)
+
+    def update(self, request: requests.NpcUpdate) -> None:
+        self._characters.require(request.npc)
+        self._check_sheet(request)
+        roles = self._characters.roles
+        roles[request.npc] = self._characters.changed(roles[request.npc], request)
+        self.refresh_persona(request.npc)
+        self._persistence.save([request.npc])
+        self._send_ready(request)
+
+    async def close(self, npc: str) -> None:
+        self._characters.require(npc)
+        await self._persistence.finish(npc)
+        self._persistence.untrack(npc)
+        self._client.close_character(npc)
+        del self._characters.roles[npc]
+
+    def refresh_persona(self, npc: str) -> None:
+        persona = self._characters.persona(npc, self._characters.roles[npc])
+        self._session.apply(commands.UpdateCharacter(npc, persona))
+
+    def request_reply(self, request: ReplyRequest) -> None:
+        self._characters.require(request.npc)
+        self._client.require_llm("typed text")
+        command = commands.RequestReply(request.npc, persona=self._persona_for(request), id=request.id)
+        match request:
+            case requests.PlayerSay():
+                line = Entry("line", request.text, request.player)
+                command = replace(command, trigger=line, player=request.player)
+            case requests.NpcPrompt():
+                command = replace(command, trigger=Entry("note", request.text))
+            case requests.NpcSpeak():
+                command = replace(command, script=request.text)
+        self._session.apply(command)
+
+    def add_context(self, request: requests.NpcContext) -> None:
+        self._characters.require(request.npc)
+        self._client.require_llm("context")
+        note = Entry("note", request.text, key=request.key or "")
+        if not note.key and not note.text:
+            raise ProtocolError("bad_message", "npc.context: text: it is empty")
+        others = [e for e in self._session.query.memory(request.npc).entries if e.key and e.key != note.key]
+        if note.key and note.text and note.size + sum(entry.size for entry in others) > MAX_STATE_BYTES:
+            raise ProtocolError(
+                "limit", f"a character's keyed context may take {MAX_STATE_BYTES} bytes: remove some"
+            )
+        self._session.apply(commands.AddEntry(request.npc, note))
+        self._persistence.save([request.npc])
+
+    def take_result(self, request: requests.ActionResult) -> None:
+        self._client.require_llm("a result")
+        text = request.result if isinstance(request.result, str) else wire.write(request.result)
+        if len(text) > requests.LONGEST_TEXT:
+            raise ProtocolError(
+                "limit", f"a result may have {requests.LONGEST_TEXT} characters, not {len(text)}"
+            )
+        if (npc := self._session.query.caller(request.call)) is None:
+            raise ProtocolError("unknown_call", f"no action {request.call!r} is waiting for its result")
+        self._session.apply(commands.AnswerAction(npc, request.call, text, request.respond, request.id))
+        self._persistence.save([npc])
+
+    def report_playback(self, request: requests.ReplyPlayed) -> None:
+        if track := self._client.channel.tracks.get(request.reply):
+            track.correct(request.seconds)
+        self._session.send(commands.ReportPlayback(request.reply, request.seconds))
+        if (reply := self._session.query.reply(request.reply)) and reply.is_over:
+            self._persistence.save([reply.character])
+
+    def open_scene(self, request: requests.SceneOpen) -> None:
+        self._client.require_llm("a scene")
+        if len(set(request.npcs)) < len(request.npcs):
+            raise ProtocolError("bad_message", "scene.open: npcs: a character is named twice")
+        for npc in request.npcs:
+            self._characters.require(npc)
+        if request.text:
+            for npc in request.npcs:
+                self._session.apply(commands.AddEntry(npc, Entry("note", request.text)))
+        self._session.apply(commands.OpenScene(request.scene, tuple(request.npcs), request.turns, request.id))
+
+    def send_memory(self, request: requests.MemoryGet) -> None:
+        self._characters.require(request.npc)
+        role = self._characters.roles[request.npc]
+        value = memory.save(role.character, role.sheet, self._session.query.memory(request.npc))
+        answer = answers.MemoryValue(self._session.clock(), value, npc=request.npc, id=request.id)
+        self._client.outbox.add(answer.to_dict())
+
+    async def _open(self, request: requests.NpcOpen, world: str | None) -> None:
+        self._check_sheet(request)
+        npc, characters, persistence, stored = request.npc, self._characters, self._persistence, None
+        given = saved = None if request.memory is None else memory.restore(request.memory)
+        role = characters.role(request, given)
+        if world and given:
+            stored = await persistence.overwrite(world, npc, role, given.memory)
+        elif world:
+            stored, saved = await persistence.load(world, npc)
+            role = characters.role(request, saved)
+        else:
+            await persistence.finish(npc)
+        persistence.untrack(npc)
+        known = saved.memory if saved else Memory()
+        self._client.open_character(commands.OpenCharacter(npc, characters.persona(npc, role), known))
+        if self._session.over.done():
+            return  # the server began to drain while the store was being read
+        characters.roles[npc] = role
+        if stored:
+            persistence.track(npc, stored, known)
+        self._send_ready(request, restored=saved is not given)
+
+    def _check_sheet(self, sheet: Sheet) -> None:
+        if sheet.instructions or sheet.actions or sheet.text_only:
+            self._client.require_llm("instructions or actions")
+
+    def _send_ready(self, request: requests.NpcOpen | requests.NpcUpdate, restored: bool = False) -> None:
+        name = self._session.query.persona(request.npc).name
+        ready = answers.NpcReady(self._session.clock(), name, restored, npc=request.npc, id=request.id)
+        self._client.outbox.add(ready.to_dict())
+
+    def _persona_for(self, request: ReplyRequest) -> Persona | None:
+        """None if the request changes nothing about the character for this reply."""
+        persona = usual = self._session.query.persona(request.npc)
+        if request.text_only is not None:
+            persona = replace(persona, medium="captions" if request.text_only else "speech")
+        if not isinstance(request, requests.PlayerSay) and request.priority:
+            persona = replace(persona, background=request.priority == "background")
+        if not isinstance(request, requests.NpcSpeak) and request.action:
+            if request.action not in (action.name for action in persona.options.actions):
+                raise ProtocolError("bad_actions", f"{request.npc} has no action {request.action!r}")
+            options = replace(persona.options, allowed=(request.action,), required=True)
+            persona = replace(persona, options=options)
+        return None if persona == usual else persona
