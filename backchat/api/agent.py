@@ -1,7 +1,7 @@
 """The loaded models, ready to talk."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from backchat.api.conversation import Conversation, open_conversation
 from backchat.api.instances import instance_specs
 from backchat.api.loaded import Loaded
 from backchat.assembly.loader import Loader
+from backchat.audio_io.audio import Audio
 from backchat.audio_io.routing import Route
+from backchat.audio_io.streams import AudioSink, SinkLoudspeaker, StreamMicrophone
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
 from backchat.errors import InputError
@@ -51,8 +53,8 @@ class Agent(Loaded[Engines]):
     def talk(
         self,
         *,
-        input: str | os.PathLike[str] | None = None,
-        output: str | os.PathLike[str] | None = None,
+        input: str | os.PathLike[str] | AsyncIterable[Audio] | None = None,
+        output: str | os.PathLike[str] | AudioSink | None = None,
         microphone: bool = True,
         text_stages: Sequence[Stage[str, str]] = (),
         speech_stages: Sequence[Stage[Speech, Speech]] = (),
@@ -61,14 +63,22 @@ class Agent(Loaded[Engines]):
     ) -> AbstractAsyncContextManager[Conversation]:
         """A conversation with a history of its own, which lasts until its `async with` block ends.
 
-        `input` and `output` are audio files to use in place of the sound card. With no `input` and
-        `microphone=False`, turns come only from `Conversation.say`. `text_stages` rewrite the
-        clauses on their way to the voice, and `speech_stages` the speech that comes out of it.
-        `tools` are typed functions that the agent may call. `record` is a new folder to record it in.
+        `input` and `output` replace the sound card. Each may be an audio file. `input` may also be an async
+        iterable of `Audio`, and `output` a sink with `async write(audio)` and `clear()`. With no `input` and
+        `microphone=False`, turns come only from `Conversation.say`.
+
+        `text_stages` rewrite the clauses on their way to the voice, and `speech_stages` the speech that comes
+        out of it. `tools` are typed functions that the agent may call. `record` is a new folder to record in.
         """
         engines = self._models
-        input_file, output_file = (None if name is None else Path(name) for name in (input, output))
-        route = Route(self._settings.audio, input_file, output_file, listen=microphone)
+        source: Path | StreamMicrophone | None = None
+        sink: Path | SinkLoudspeaker | None = None
+        if input is not None:
+            source = Path(input) if isinstance(input, str | os.PathLike) else StreamMicrophone(input)
+        if output is not None:
+            timeout = self._settings.runtime.timeout
+            sink = Path(output) if isinstance(output, str | os.PathLike) else SinkLoudspeaker(output, timeout)
+        route = Route(self._settings.audio, source, sink, listen=microphone)
         if tools and engines.llm is None:
             raise InputError("Moshi alone has no LLM to call a tool: use the chain preset")
         toolbox = Toolbox(tools)

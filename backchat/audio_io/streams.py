@@ -34,6 +34,10 @@ class StreamMicrophone:
     """Reads no faster than real time, as from a file, but catches up after the input has been late."""
 
     def __init__(self, stream: AsyncIterable[Audio]) -> None:
+        if not isinstance(stream, AsyncIterable):
+            raise InputError(
+                f"input should be a file's path, or an async iterable of Audio, not {type(stream).__name__}"
+            )
         self.tap: Callable[[Audio], None] | None = None
         self._stream = stream
 

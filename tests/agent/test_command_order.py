@@ -173,7 +173,10 @@ async def test_messages_behind_an_opening_that_fails_are_each_refused():
 @in_virtual_time
 async def test_characters_that_are_still_opening_count_towards_the_limit():
     services = {"store": SlowStore(read_seconds=1)}
-    async with fake_server(overrides={"server.max_characters": 2}, services=lambda _: services) as server, game(server.url) as g:
+    async with (
+        fake_server(overrides={"server.max_characters": 2}, services=lambda _: services) as server,
+        game(server.url) as g,
+    ):
         for npc in "abc":
             await g.send("npc.open", npc=npc, world="w")
         await asyncio.sleep(3)
@@ -221,7 +224,9 @@ async def test_a_typed_line_follows_the_spoken_turn_before_it():
 NPCS = ("smith", "cook")
 DELAYS = st.sampled_from([0, 0.02, 0.3, 1.5])
 KINDS = "speak speak speak type context get stop stop stop_all pause resume leave reopen close drop".split()  # noqa: SIM905
-SCRIPTS = st.lists(st.tuples(st.sampled_from(KINDS), st.sampled_from(NPCS), st.just(0) | DELAYS), min_size=3, max_size=14)
+SCRIPTS = st.lists(
+    st.tuples(st.sampled_from(KINDS), st.sampled_from(NPCS), st.just(0) | DELAYS), min_size=3, max_size=14
+)
 
 
 class Model:
@@ -295,7 +300,9 @@ async def check_a_script(script, recognition, read_seconds, write_seconds):
 
     assert not model.all("error")
     # Nothing is lost, doubled or reordered: in the store, or at any moment that the game looked.
-    assert {sent["id"]: texts(sent["memory"], ("line", "note")) for sent in model.all("memory")} == model.memories
+    assert {
+        sent["id"]: texts(sent["memory"], ("line", "note")) for sent in model.all("memory")
+    } == model.memories
     turns, replies = model.all("user.turn"), model.all("reply.done")
     frames = [(t, *sent) for each in model.games for t, sent in each.log if isinstance(sent, tuple)]
     for npc in NPCS:
@@ -313,7 +320,9 @@ async def check_a_script(script, recognition, read_seconds, write_seconds):
                 assert done["heard"] == ""
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize(
+    "examples", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 def test_any_commands_delays_and_disconnects_come_to_the_same_as_one_at_a_time(examples):
     @settings(max_examples=examples)
     @given(SCRIPTS, DELAYS, DELAYS, st.just(0) | DELAYS)

@@ -216,6 +216,7 @@ async def phone(
     observer=None,
     tools=(),
     microphone=None,
+    devices=None,
     **models,
 ):
     call = Call(answer, overrides, **models)
@@ -226,7 +227,7 @@ async def phone(
         async for event in call.conversation:
             call.events.append(event)
 
-    devices = nullcontext((call, call.loudspeaker))
+    devices = nullcontext(devices or (call, call.loudspeaker))
     async with open_conversation(
         call.engines,
         lambda _: devices,

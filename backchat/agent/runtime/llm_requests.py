@@ -56,7 +56,9 @@ async def score_punctuation(
     post(observations.PunctuationScored(effect.microphone, effect.text, odds))
 
 
-async def update_summary(llm: LanguageModel, effect: effects.Summarise, max_seconds: float, post: Post) -> None:
+async def update_summary(
+    llm: LanguageModel, effect: effects.Summarise, max_seconds: float, post: Post
+) -> None:
     try:
         async with Watchdog("the LLM", max_seconds, WorkPriority.IDLE):
             post(await summarise(llm, effect))
