@@ -54,14 +54,14 @@ async def bake(
     Request.checked({"prompt": "?", **defaults})  # one error, and not one for every line
     lines, problems = read_batch(Path(file), defaults)
     progress = Baked(len(lines) + len(problems), problems=problems)
-    with _claimed(Path(folder), Path(file)) as results:
-        oven = _Oven(settings, results, progress, on_progress, audio=audio)
-        waiting = {number: line for number, line in lines.items() if not oven.is_done(line)}
+    with _locked(Path(folder), Path(file)) as results:
+        runner = _BatchRunner(settings, results, progress, on_progress, audio=audio)
+        waiting = {number: line for number, line in lines.items() if not runner.is_done(line)}
         progress.skipped = len(lines) - len(waiting)
         on_progress(progress)
         try:
             if waiting:
-                await oven.run(waiting, on_notice or logging.getLogger("backchat").warning)
+                await runner.run(waiting, on_notice or logging.getLogger("backchat").warning)
         finally:
             results.tidy([line.id for line in lines.values()])
     progress.results = [results.by_id[line.id] for n, line in lines.items() if n not in problems]
@@ -69,7 +69,7 @@ async def bake(
 
 
 @contextmanager
-def _claimed(folder: Path, file: Path) -> Iterator[Results]:
+def _locked(folder: Path, file: Path) -> Iterator[Results]:
     if (folder / RESULTS).exists() and file.samefile(folder / RESULTS):
         raise InputError(f"the results would overwrite {file}: name another output folder")
     try:
@@ -83,7 +83,7 @@ def _claimed(folder: Path, file: Path) -> Iterator[Results]:
         yield Results(folder)
 
 
-class _Oven:
+class _BatchRunner:
     def __init__(
         self,
         settings: Settings,
@@ -102,7 +102,9 @@ class _Oven:
     def is_done(self, line: Line) -> bool:
         if not (result := self._written(line)) or not self._audio:
             return bool(result)
-        return result.get("spoken") == self._speaking(line) and self._results.audio_path(line.id).is_file()
+        return (
+            result.get("spoken") == self._audio_digest(line) and self._results.audio_path(line.id).is_file()
+        )
 
     async def run(self, waiting: dict[int, Line], notify: Callable[[str], None]) -> None:
         async with open_loader(self._settings, notify) as loader:
@@ -135,18 +137,18 @@ class _Oven:
         voice = voices.get(line.voice) if voices else None
         if not (result := self._written(line)):
             generation = await Writing(model, self._settings, line).finish()
-            result = {"id": line.id, **asdict(generation), "asked": self._asking(line)}
+            result = {"id": line.id, **asdict(generation), "asked": self._text_digest(line)}
             self._results.add(result)
         if voice:
             self._results.save_audio(line.id, await render_line(voice, result["text"], FILE_RATE))
             name = self._results.audio_path(line.id).name
-            self._results.add(result | {"audio": name, "spoken": self._speaking(line)})
+            self._results.add(result | {"audio": name, "spoken": self._audio_digest(line)})
 
     def _written(self, line: Line) -> Result | None:
         result = self._results.by_id.get(line.id)
-        return result if result and result.get("asked") == self._asking(line) else None
+        return result if result and result.get("asked") == self._text_digest(line) else None
 
-    def _asking(self, line: Line) -> str:
+    def _text_digest(self, line: Line) -> str:
         """Changes with whatever would change the line's text."""
         prompt = line.worded(self._settings)
         words = prompt if isinstance(prompt, str) else [(turn.role, turn.text) for turn in prompt]
@@ -154,6 +156,6 @@ class _Oven:
             [words, line.stop, line.sampling(self._settings.llm).model_dump(include={*SAMPLING, "model"})]
         )
 
-    def _speaking(self, line: Line) -> str:
+    def _audio_digest(self, line: Line) -> str:
         tts = self._settings.tts
         return digest([tts.engine, tts.model, line.voice or tts.voice, tts.speed, tts.seed])

@@ -29,7 +29,7 @@ SCRIPT = [
 ]
 PAUSE = 0.6
 INTERRUPT_AFTER = 1.2
-PATIENCE = 60
+REPLY_TIMEOUT = 60
 
 
 class Caller:
@@ -37,14 +37,14 @@ class Caller:
 
     def __init__(self) -> None:
         self.said: list[Samples] = []
-        self._mouth = PlayQueue()
+        self._queue = PlayQueue()
         self._started = asyncio.Event()
         self._done = asyncio.Event()
 
     async def listen(self) -> AsyncGenerator[Audio, None]:
         pacer = Pacer()
         while True:
-            audio = Audio(self._mouth.take(FILE_RATE // BLOCKS_PER_SECOND), FILE_RATE)
+            audio = Audio(self._queue.take(FILE_RATE // BLOCKS_PER_SECOND), FILE_RATE)
             await pacer.let_pass(audio.seconds)
             self.said.append(audio.samples)
             yield audio
@@ -60,10 +60,10 @@ class Caller:
         for index, (audio, interrupts) in enumerate(lines):
             if index:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(PATIENCE):
+                    async with asyncio.timeout(REPLY_TIMEOUT):
                         await (self._started if interrupts else self._done).wait()
             await asyncio.sleep(INTERRUPT_AFTER if interrupts else PAUSE)
-            self._mouth.append(audio.samples)
+            self._queue.append(audio.samples)
             await asyncio.sleep(audio.seconds)
             self._started.clear()
             self._done.clear()

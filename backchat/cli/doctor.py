@@ -37,23 +37,23 @@ async def doctor(settings: Settings) -> int:
     abandon_threads_at_exit()
     print(f"backchat {version('backchat')}, Python {platform.python_version()}, {platform.platform()}")
     async with open_loader(settings, notify) as loader:
-        checkup = _Checkup(settings, loader)
+        checks = _Checks(settings, loader)
         # Files and sockets need no sound card, so one that was not asked for may be absent.
-        await checkup.run("input", checkup.microphone, optional=settings.audio.input is None)
-        await checkup.run("output", checkup.loudspeaker, optional=settings.audio.output is None)
-        await checkup.run("memory", checkup.memory)
-        if checkup.over_budget:
-            return checkup.status
+        await checks.run("input", checks.microphone, optional=settings.audio.input is None)
+        await checks.run("output", checks.loudspeaker, optional=settings.audio.output is None)
+        await checks.run("memory", checks.memory)
+        if checks.over_budget:
+            return checks.status
         if settings.duplex.mode != "alone":
-            await checkup.run("llm", checkup.llm)
-            await checkup.run("tts", checkup.voice)
-            await checkup.run("asr", checkup.input_engines)
+            await checks.run("llm", checks.llm)
+            await checks.run("tts", checks.voice)
+            await checks.run("asr", checks.input_engines)
         if settings.duplex.mode != "off":
-            await checkup.run("duplex", checkup.duplex)
-    return checkup.status
+            await checks.run("duplex", checks.duplex)
+    return checks.status
 
 
-class _Checkup:
+class _Checks:
     def __init__(self, settings: Settings, loader: Loader) -> None:
         self.status = 0
         self.over_budget = False

@@ -35,7 +35,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 class Checkpoint:
     def __init__(self, files: Sequence[Path], config: Path | None = None) -> None:
-        # It teaches numpy bfloat16, for safetensors. Imported here, since it would slow every start.
+        # This adds bfloat16 to numpy, for safetensors. Imported here, since it would slow every start.
         import ml_dtypes  # noqa: F401
 
         self.folder = files[-1].parent

@@ -16,7 +16,7 @@ def _register_shared_arena() -> None:
     memory = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
-    with suppress(RuntimeError):  # the program around us has registered one, which will do
+    with suppress(RuntimeError):  # the host program has registered one already
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
@@ -28,7 +28,7 @@ def open_session(
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    # Threads that spun on after a call would take the cores from whichever model runs next.
+    # Stop the threads spinning after a call, or they take the cores from the next model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if share_memory:
         _register_shared_arena()

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.onnx)(?<!\.safetensors)", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
-# A larger file is known by samples of it, since it is read at every start.
+# A larger file is hashed by samples of it, since it is read at every start.
 _HASHED_BYTES = 2**27
 _SAMPLE_BYTES = 2**15
 
@@ -68,7 +68,7 @@ def name_of(folder: Path) -> str:
 
 
 class ModelStore:
-    """In mode `pull` it asks again for what the hub once refused; in mode `look` it changes nothing.
+    """Mode `pull` retries what the hub once refused. Mode `look` neither downloads nor converts.
 
     A `folder` that is given can be moved to another machine: nothing in it depends on its path, on
     links or on modification times.
@@ -151,7 +151,7 @@ class ModelStore:
         return folder
 
     def make_portable(self) -> None:
-        """Turn the links that backchat 0.1 left into files. Call it last: its conversions went by them."""
+        """Turn the links that backchat 0.1 left into files. Call it last: they key its conversions."""
         self._replace_links(sorted(self._used))
 
     def _conversion(self, label: str, identity: Sequence[object]) -> Path:

@@ -8,7 +8,7 @@ from backchat.agent.core.turns.endpointing import EndpointingRules
 from backchat.audio_io import pcm
 from backchat.config.settings import AsrSettings, LlmSettings
 from backchat.engines.asr.whisper import files, graphs, runtimes
-from backchat.engines.llm.llama import ending
+from backchat.engines.llm.llama import punctuation
 from backchat.engines.llm.llama.chat import LlamaChat
 from backchat.engines.turn.silero import Silero
 from backchat.pipeline.scheduling.deadline import Deadline
@@ -21,7 +21,7 @@ def test_the_graphs_decode_as_ctranslate2_does(store, whisper, recording, monkey
     monkeypatch.setattr(graphs, "signed_products_overflow", lambda: unsigned)
     folder, samples = files.fetch(store, AsrSettings()), recording("0930")
     prompt = whisper._hint_tokens(["Dashwood"]) + whisper._task
-    both = runtimes.OnOnnx(folder, whisper.marks, 2), runtimes.OnCTranslate2(folder, 2)
+    both = runtimes.OnOnnx(folder, whisper.special_tokens, 2), runtimes.OnCTranslate2(folder, 2)
     ours, theirs = (runtime.decode(samples, prompt, 40, whole_window=True) for runtime in both)
     assert isinstance(whisper.runtime, runtimes.OnOnnx)
     assert ours.tokens == theirs.tokens and len(ours.tokens) > 6
@@ -57,8 +57,8 @@ async def test_a_real_llm_waits_for_a_broken_off_phrase_and_one_that_cannot_tell
             cues.doubt(text, None, await llm.score_punctuation(text, Deadline.now())) for text in texts
         ]
         assert whole < 0.2 and min(broken_off) > 0.4
-        monkeypatch.setattr(ending, "WHOLE", ending.BROKEN_OFF)
-        llm._scale._is_sound = None
+        monkeypatch.setattr(punctuation, "COMPLETE", punctuation.INCOMPLETE)
+        llm._punctuation._is_reliable = None
         assert await llm.score_punctuation(texts[0], Deadline.now()) is None
     finally:
         llm.close()

@@ -145,7 +145,7 @@ class RemoteLlm:
         return calls
 
     async def _chunks(self, request: dict[str, Any]) -> AsyncGenerator[tuple[dict[str, Any], float], None]:
-        """Each with the seconds for which it was awaited."""
+        """The server's chunks, each with the seconds for which it was awaited."""
         begun = finished = False
         since = time.perf_counter()
         async with self._client.stream("POST", "chat/completions", json=request) as response:
@@ -217,7 +217,7 @@ def _tools(options: GenerationOptions, allowed: Sequence[Action]) -> dict[str, A
 
 
 def _assemble(partials: list[_PartialCall], fragments: list[dict[str, Any]]) -> None:
-    """Some servers give every call the same index, some none, and some repeat the id and the name."""
+    """Merge streamed fragments into calls. Servers may omit the index, or repeat it, the id or the name."""
     for fragment in fragments:
         index, key, function = fragment.get("index"), fragment.get("id"), fragment.get("function") or {}
         call = next((call for call in reversed(partials) if call.index == index), None)

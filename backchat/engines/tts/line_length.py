@@ -1,4 +1,4 @@
-"""How long a line may sound, for voices that could otherwise go on for ever."""
+"""Limits how long a line may last, for voices that could otherwise go on for ever."""
 
 from collections.abc import Callable
 

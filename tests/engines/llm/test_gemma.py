@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from backchat.config.settings import LlmSettings
+from backchat.engines.llm.llama.action_text import as_text
 from backchat.engines.llm.llama.chat import LlamaChat
 from backchat.engines.llm.llama.native import Model
 from backchat.engines.llm.llama.template import ChatTemplate
-from backchat.engines.llm.llama.wording import as_text
 from backchat.pipeline.actions import Action, Call
 from backchat.pipeline.chat import Message
 from backchat.pipeline.scheduling.deadline import Deadline
@@ -60,7 +60,7 @@ def test_the_prompt_is_the_one_that_the_model_was_trained_on(path):
 @pytest.mark.parametrize("known", [1, 2, 5])
 def test_what_is_prepared_is_how_the_next_prompt_begins(path, known):
     with load(path) as llm:
-        opening = llm.template.opening(TALK[:known])
+        opening = llm.template.prefix(TALK[:known])
         prompt = llm.template.prompt([*TALK[:known], Message("user", "Next.")])
         assert prompt[: len(opening)] == opening
         assert spelled(llm.model, prompt[len(opening) :]).startswith("Next.")

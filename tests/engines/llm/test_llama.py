@@ -15,7 +15,7 @@ from backchat.engines.llm.llama.chat import LlamaChat
 from backchat.engines.llm.llama.native import Context
 from backchat.engines.llm.llama.sampling import TextSampler
 from backchat.engines.llm.llama.scheduler import MAX_UNREAD
-from backchat.engines.llm.llama.slots import FEW
+from backchat.engines.llm.llama.slots import NEGLIGIBLE_TOKENS
 from backchat.errors import PromptTooLong
 from backchat.pipeline.chat import GenerationOptions, Message, Usage
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
@@ -275,7 +275,7 @@ async def tokens_after(llm, prompt, most=3):
 
 
 async def test_a_long_prompt_lets_a_later_reply_pass_and_is_then_read_to_its_end(load, steps, monkeypatch):
-    monkeypatch.setattr(scheduler, "LONG_READ_REST", 1000)
+    monkeypatch.setattr(scheduler, "LONG_PREFILL_PAUSE", 1000)
     with load() as llm:
         long = asyncio.create_task(tokens_after(llm, list(range(10, 610))))
         await until_steps(steps, 2)
@@ -318,10 +318,10 @@ async def test_more_characters_than_slots_each_pay_only_for_their_line(load, tin
     with load(tiny_gemma, max_tokens=1) as llm:
         await asyncio.gather(*map(llm.prefill, crowd))
         line = len(llm.template.prompt([*crowd[0], Message("user", "Hi.")])) - len(
-            llm.template.opening(crowd[0])
+            llm.template.prefix(crowd[0])
         )
         for history in crowd * 2:
-            assert await cost_of_a_line(llm, history) <= line + FEW
+            assert await cost_of_a_line(llm, history) <= line + NEGLIGIBLE_TOKENS
 
 
 @pytest.mark.parametrize(("slots", "cache_mb"), [(1, 1), (2, 1), (2, 0)])
@@ -338,6 +338,6 @@ async def test_a_crowd_being_prepared_is_cheap_bounded_and_spares_a_conversation
         await crowd
         assert llm.scheduler.tokens_decoded < 200 * cold / 4
         assert llm.scheduler.slots.saved_bytes <= cache_mb * 10**6
-        assert await cost_of_a_line(llm, character("Mara")) <= FEW
+        assert await cost_of_a_line(llm, character("Mara")) <= NEGLIGIBLE_TOKENS
         if cache_mb:
             assert await cost_of_a_line(llm, character(199)) < cold / 2

@@ -142,8 +142,8 @@ async def test_streamed_audio_is_the_whole_lines_and_begins_with_the_first_frame
         # All of the prompt is read again, though the last was the same.
         steps = moss.backbone.scheduler.tokens_decoded - before - len(moss.backbone.prompts.rows(LINE, None))
         assert steps == len(frames) + 30 and frames.max() < 1024
-        for moss.pace.speed in (9, 0.5):
-            gathered = moss.pace.speed < 1
+        for moss.meter.speed in (9, 0.5):
+            gathered = moss.meter.speed < 1
             async with speaking(voices.get(), LINE) as speech:
                 pieces = [piece async for piece in speech]
             streamed = np.concatenate([piece.audio.samples for piece in pieces])

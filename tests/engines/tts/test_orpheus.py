@@ -15,7 +15,7 @@ from backchat import InputError, Orpheus, load_settings
 from backchat.assembly.loader import open_loader
 from backchat.config.settings import TtsSettings
 from backchat.engines.tts.orpheus import files
-from backchat.engines.tts.orpheus.backbone import Backbone, most_frames
+from backchat.engines.tts.orpheus.backbone import Backbone, max_frames
 from backchat.engines.tts.orpheus.tokens import SlotSampler
 from backchat.pipeline.output.line import speaking
 from backchat.pipeline.scheduling.deadline import Deadline
@@ -78,7 +78,7 @@ async def test_a_runaway_is_capped_and_reported_and_a_seed_repeats_it(load, back
     with load(notices.append, seed=7) as seeded:
         first, second = await codes_of(seeded, "Hi."), await codes_of(seeded, "Hi.")
     assert first == second != await codes_of(backbone, "Hi.")
-    assert len(first) == 7 * most_frames("Hi.") and "did not stop after 'Hi.'" in notices[0]
+    assert len(first) == 7 * max_frames("Hi.") and "did not stop after 'Hi.'" in notices[0]
 
 
 @settings(max_examples=25)
@@ -91,13 +91,13 @@ def test_a_long_line_is_split_so_that_all_of_it_fits(backbone, words):
     line = "".join(words).strip()
     parts = backbone.parts(line)
     assert "".join(parts).replace(" ", "") == line.replace(" ", "")
-    assert all(len(backbone.prompt(part)) + 7 * most_frames(part) <= 2048 for part in parts)
+    assert all(len(backbone.prompt(part)) + 7 * max_frames(part) <= 2048 for part in parts)
     assert sum(part.count("<sigh>") for part in parts) == line.count("<sigh>")
 
 
 def test_ninety_words_are_allowed_more_time_than_they_take(backbone):
     parts = backbone.parts(" ".join(["seven"] * 90))
-    assert len(parts) > 1 and sum(map(most_frames, parts)) * 2048 / 24_000 > 90 * 0.6
+    assert len(parts) > 1 and sum(map(max_frames, parts)) * 2048 / 24_000 > 90 * 0.6
 
 
 def sample(logits, count, first_row=0, **options):
@@ -145,7 +145,7 @@ def test_another_model_is_refused_at_load(store, smol_gguf, tmp_path, trim_head)
 async def test_the_python_api_gives_the_frames(tiny):
     async with Orpheus(load_settings(tiny, preset="gpu")) as orpheus:
         frames = [frame async for frame in orpheus.frames("Hi.")]
-    assert np.shape(frames) == (most_frames("Hi."), 7) and 0 <= np.min(frames) < np.max(frames) < 4096
+    assert np.shape(frames) == (max_frames("Hi."), 7) and 0 <= np.min(frames) < np.max(frames) < 4096
 
 
 @pytest.mark.slow
@@ -164,7 +164,7 @@ def test_say_speaks_with_it(tiny, backchat, tmp_path):
     )
     assert result.returncode == 0 and "falls back to the CPU" in result.stderr
     samples, rate = soundfile.read(tmp_path / "a.wav")
-    assert (len(samples), rate) == (2048 * (most_frames("Hi.") + most_frames("Oh <sigh>")), 24_000)
+    assert (len(samples), rate) == (2048 * (max_frames("Hi.") + max_frames("Oh <sigh>")), 24_000)
     assert samples.std() > 0
 
 

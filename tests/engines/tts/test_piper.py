@@ -185,7 +185,7 @@ def test_no_mouth_shapes_are_guessed_for_the_later_pieces_of_a_clause_that_has_t
     track = Track(1, Format())
     for piece in pieces:
         track.add(piece)
-    assert len(pieces) > 2 and [cue for cues, _ in track.lips for cue in cues] == list(pieces[0].visemes)
+    assert len(pieces) > 2 and [cue for cues, _ in track.timings for cue in cues] == list(pieces[0].visemes)
 
 
 @pytest.mark.parametrize(("speed", "at", "in_pieces"), [(99, 0, True), (2, 0, False), (99, math.inf, False)])
@@ -200,7 +200,7 @@ async def test_pieces_are_for_a_listener_and_a_vocoder_that_keeps_up(
 
 
 async def test_a_background_clause_is_broken_off_and_then_spoken_whole(voice, monkeypatch):
-    began, calls, sketch = threading.Event(), [], voice._network.sketch
+    began, calls, encode = threading.Event(), [], voice._network.encode
 
     def watched(ids, speed, speaker, run):
         began.set()
@@ -208,12 +208,12 @@ async def test_a_background_clause_is_broken_off_and_then_spoken_whole(voice, mo
             threading.Event().wait(0.001)
         calls.append("whole")
         try:
-            return sketch(ids, speed, speaker, run)
+            return encode(ids, speed, speaker, run)
         except Preempted:
             calls[-1] = "stopped"
             raise
 
-    monkeypatch.setattr(voice._network, "sketch", watched)
+    monkeypatch.setattr(voice._network, "encode", watched)
     chatter = asyncio.create_task(said(voice, ["It may rain."], Deadline(0, WorkPriority.BACKGROUND)))
     await asyncio.to_thread(began.wait)
     await voice._worker.run(int, Deadline.now())

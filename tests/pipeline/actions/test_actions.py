@@ -19,10 +19,10 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from backchat import InputError
 from backchat.config.settings import LlmSettings
 from backchat.engines.llm.llama import chat
+from backchat.engines.llm.llama.action_text import grammar_of, listing
 from backchat.engines.llm.llama.chat import LlamaChat
 from backchat.engines.llm.llama.native import Context
 from backchat.engines.llm.llama.sampling import GrammarSampler
-from backchat.engines.llm.llama.wording import grammar_of, listing
 from backchat.pipeline.actions import Action, Call, check_actions
 from backchat.pipeline.chat import GenerationOptions, Message
 from backchat.pipeline.scheduling.deadline import Deadline
@@ -252,7 +252,7 @@ async def test_a_larger_model_writes_its_own_calls_amid_speech(
     llm, decode = random_model, Context.decode
     monkeypatch.setattr(llm, "_writes_calls", True)
     monkeypatch.setattr(chat, "ASKED_BELOW", 0)
-    prompt = llm.template.prompt(llm._worded([INN, Message("user", "Ale.")], GenerationOptions((BUY,))))
+    prompt = llm.template.prompt(llm._as_text([INN, Message("user", "Ale.")], GenerationOptions((BUY,))))
     tokens = [token for character in script for token in llm.model.tokenize(character)]
 
     def steered(context, runs):

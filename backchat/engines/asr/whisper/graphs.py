@@ -23,7 +23,7 @@ def layers_of(weights: Weights, side: str) -> list[str]:
 
 @cache
 def signed_products_overflow() -> bool:
-    """They do on x86 without VNNI. Unsigned ones never do, but are slower."""
+    """Whether signed 8-bit products saturate, as on x86 without VNNI. Unsigned ones are slower."""
     size = 64
     product = helper.make_node("MatMulInteger", ["x", "w"], ["y"])
     graph = helper.make_graph(

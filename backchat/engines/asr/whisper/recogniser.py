@@ -1,4 +1,4 @@
-"""Whisper, made quick by sparing its encoder the silence that would fill its window."""
+"""Transcribes with Whisper. For speed, its encoder skips most of the silence that pads its window."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ from backchat.pipeline.voice.speech import join_clauses
 LONGEST_PIECE = 25 * LISTENING_RATE
 MAX_HINT_TOKENS = 100
 MAX_TOKENS = 448
-# Given noise, Whisper makes up a word or two, but with little conviction.
-CONVINCED, DOUBTFUL = -1.8, -2.4
-# It has as little for many a lone word, which has no context. But then it hardly suspects silence.
+# Given noise, Whisper makes up a word or two, but with little confidence.
+CONFIDENT, DOUBTFUL = -1.8, -2.4
+# A lone word scores as low, so it is kept if the probability of no speech is below this.
 SURELY_SPEECH = 0.33
 
 _REPEATS = re.compile(r"(\b\w.{9,}?)\W+\1|\b(\w+\W+)\2{3}|\A\W*(\w.*?)\W+\3\W*\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Hypothesis:
     text: str
-    conviction: float
+    confidence: float
     is_surely_speech: bool
     looped: bool
 
@@ -45,8 +45,10 @@ class Whisper:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             # The token for silence was renamed in large-v3.
             silence = "nospeech" if self._tokenizer.token_to_id("<|nospeech|>") else "nocaptions"
-            self.marks = runtimes.Marks(*self._token_ids("startoftranscript", "endoftext", silence))
-            self.runtime = runtimes.load(folder, self.marks, threads, gpu)
+            self.special_tokens = runtimes.SpecialTokens(
+                *self._token_ids("startoftranscript", "endoftext", silence)
+            )
+            self.runtime = runtimes.load(folder, self.special_tokens, threads, gpu)
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"asr.model: cannot load {folder}: {error}") from error
         self._tokenizer.encode_special_tokens = True
@@ -61,33 +63,33 @@ class Whisper:
         return join_clauses([await self._worker.run(job, deadline) for job in jobs])
 
     def read(self, samples: Samples, hints: Sequence[str] = ()) -> str:
-        reading = self._decode(samples, hints, whole_window=False)
-        # A lone word is easily doubled or doubted, and may well be "Stop".
-        may_be_words = reading.is_surely_speech or reading.conviction > DOUBTFUL
-        if may_be_words and (reading.looped or reading.conviction <= CONVINCED):
-            reading = self._decode(samples, hints, whole_window=True)
-        return reading.text if reading.is_surely_speech or reading.conviction > CONVINCED else ""
+        hypothesis = self._decode(samples, hints, whole_window=False)
+        # Retry a doubtful or repeated result with the whole window. It may be a lone word such as "Stop".
+        may_be_words = hypothesis.is_surely_speech or hypothesis.confidence > DOUBTFUL
+        if may_be_words and (hypothesis.looped or hypothesis.confidence <= CONFIDENT):
+            hypothesis = self._decode(samples, hints, whole_window=True)
+        return hypothesis.text if hypothesis.is_surely_speech or hypothesis.confidence > CONFIDENT else ""
 
     def close(self) -> None:
         self._worker.close()
 
-    def _decode(self, samples: Samples, hints: Sequence[str], whole_window: bool) -> _Reading:
+    def _decode(self, samples: Samples, hints: Sequence[str], whole_window: bool) -> _Hypothesis:
         prompt = self._hint_tokens(hints) + self._task
         # Scripts other than Latin take several tokens a syllable.
         per_second = 16 if self.runtime.is_multilingual else 8
-        most = min(MAX_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
-        decoded = self.runtime.decode(samples, prompt, most, whole_window)
+        max_tokens = min(MAX_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
+        decoded = self.runtime.decode(samples, prompt, max_tokens, whole_window)
         tokens = decoded.tokens
         text = self._tokenizer.decode(tokens).strip()
-        return _Reading(
+        return _Hypothesis(
             text,
-            conviction=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
+            confidence=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
             is_surely_speech=decoded.no_speech_probability < SURELY_SPEECH,
-            looped=len(tokens) >= most or bool(_REPEATS.search(text)),
+            looped=len(tokens) >= max_tokens or bool(_REPEATS.search(text)),
         )
 
     def _hint_tokens(self, hints: Sequence[str]) -> list[int]:
-        """Whisper spells a name as it was spelled in what it takes for the previous sentence."""
+        """The hints as the previous sentence, whose spelling Whisper follows."""
         if not hints:
             return []
         names = self._tokenizer.encode(f" {', '.join(hints)}.", add_special_tokens=False).ids

@@ -24,13 +24,13 @@ SILENCE_AFTER = 2.0
 CLOSING_POSITIONS = 10
 # With fewer than this in all, it doubts or doubles a lone word.
 FEWEST_POSITIONS = 250
-# A multilingual model does miss it, and CTranslate2 can only cut the window short. They need this much.
+# Seconds for a multilingual model, which needs unbroken silence, and CTranslate2, which can only truncate.
 SHORTEST_WINDOW = 10
 TRAILING_SILENCE = 3
 
 
 @dataclass(frozen=True)
-class Marks:
+class SpecialTokens:
     """Token ids."""
 
     start: int
@@ -48,18 +48,18 @@ class Decoded:
 class Runtime(Protocol):
     is_multilingual: bool
 
-    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
-        """Greedily. Without `whole_window`, the encoder is spared most of the silence after the speech."""
+    def decode(self, samples: Samples, prompt: list[int], max_tokens: int, whole_window: bool) -> Decoded:
+        """Decode greedily. Without `whole_window`, the encoder skips most of the silence after the speech."""
 
 
 def suits_onnx(folder: Path, gpu: int | None) -> bool:
     return gpu is None and (folder / "model.bin").stat().st_size <= LARGEST_FOR_ONNX
 
 
-def load(folder: Path, marks: Marks, threads: int, gpu: int | None) -> Runtime:
+def load(folder: Path, special_tokens: SpecialTokens, threads: int, gpu: int | None) -> Runtime:
     if suits_onnx(folder, gpu):
         try:
-            return OnOnnx(folder, marks, threads)
+            return OnOnnx(folder, special_tokens, threads)
         except UnknownLayout:
             pass
     return OnCTranslate2(folder, threads, gpu)
@@ -75,14 +75,15 @@ class OnCTranslate2:
         self._bands: int = self._model.n_mels
         self.is_multilingual: bool = self._model.is_multilingual
 
-    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
+    def decode(self, samples: Samples, prompt: list[int], max_tokens: int, whole_window: bool) -> Decoded:
         seconds = WHOLE_WINDOW if whole_window else _short_window(samples)
         features = log_mel(samples, self._bands, seconds * FRAMES_PER_SECOND)
         [result] = self._model.generate(
             self._as_tensor(features[np.newaxis]),
             [prompt],
             beam_size=1,
-            max_length=max(2 * most, len(prompt) + most),  # CTranslate2 writes at most half of this
+            # CTranslate2 writes at most half of this.
+            max_length=max(2 * max_tokens, len(prompt) + max_tokens),
             return_scores=True,
             return_no_speech_prob=True,
         )
@@ -92,12 +93,12 @@ class OnCTranslate2:
 class OnOnnx:
     """On a CPU it writes a token several times as fast, as onnxruntime lays out each matrix only once."""
 
-    def __init__(self, folder: Path, marks: Marks, threads: int) -> None:
+    def __init__(self, folder: Path, special_tokens: SpecialTokens, threads: int) -> None:
         from backchat.engines.asr.whisper import graphs
 
         weights = Weights(folder / "model.bin")
         embeddings, self._embedding_steps = weights.bytes("decoder/embeddings/weight")
-        self._embeddings = embeddings.copy()  # so that the file can be let go
+        self._embeddings = embeddings.copy()  # so that the file can be closed
         self._sound_positions = weights.floats("encoder/position_encodings/encodings")
         self._text_positions = weights.floats("decoder/position_encodings/encodings")
         self._bands = weights.floats("encoder/conv1/weight").shape[1]
@@ -109,9 +110,9 @@ class OnOnnx:
         self._never, self._never_first = (
             config.get(key) or [] for key in ("suppress_ids", "suppress_ids_begin")
         )
-        self._marks = marks
+        self._special_tokens = special_tokens
 
-    def decode(self, samples: Samples, prompt: list[int], most: int, whole_window: bool) -> Decoded:
+    def decode(self, samples: Samples, prompt: list[int], max_tokens: int, whole_window: bool) -> Decoded:
         positions = self._sound_positions
         heard = math.ceil((len(samples) / LISTENING_RATE + SILENCE_AFTER) * POSITIONS_PER_SECOND)
         closing = max(CLOSING_POSITIONS, FEWEST_POSITIONS - heard)
@@ -122,16 +123,18 @@ class OnOnnx:
         features = log_mel(samples, self._bands, 2 * len(positions))
         sound = self._encoder.run(None, {"features": features[np.newaxis], "positions": positions})
         state = [part[:, :, :0] for part in sound]
-        logits, state = self._step(prompt, [prompt.index(self._marks.start), len(prompt) - 1], sound, state)
-        no_speech = float(np.exp(_log_probability(logits[0], self._marks.no_speech)))
+        logits, state = self._step(
+            prompt, [prompt.index(self._special_tokens.start), len(prompt) - 1], sound, state
+        )
+        no_speech = float(np.exp(_log_probability(logits[0], self._special_tokens.no_speech)))
         logits[-1, self._never_first] = -np.inf
         tokens: list[int] = []
         total = 0.0
-        while len(tokens) < min(most, len(self._text_positions) - len(prompt)):
+        while len(tokens) < min(max_tokens, len(self._text_positions) - len(prompt)):
             logits[-1, self._never] = -np.inf
             token = int(logits[-1].argmax())
             total += _log_probability(logits[-1], token)
-            if token == self._marks.end:
+            if token == self._special_tokens.end:
                 break
             tokens.append(token)
             logits, state = self._step([token], [0], sound, state)

@@ -56,7 +56,7 @@ class Weights:
         return array
 
     def bytes(self, name: str) -> tuple[NDArray[np.int8], Samples]:
-        """A matrix in 8 bits, and what a step is worth in each of its rows."""
+        """A matrix in 8 bits, and the scale of each of its rows."""
         if self._arrays[name].dtype == np.int8:
             return self._arrays[name], np.asarray(1 / self._arrays[f"{name}_scale"], np.float32)
         matrix = self.floats(name)

@@ -1,4 +1,4 @@
-"""Steps a fixed batch of conversations through Mimi and Moshi. Rows that have no frame ready stand still."""
+"""Steps a fixed batch of conversations through Mimi and Moshi. Rows that have no frame ready are masked."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -23,7 +23,7 @@ class RowIn:
     row: int
     heard: Samples
     fresh: bool = False
-    """The row forgets everything first."""
+    """Reset the row's state first."""
     say: Samples | None = None
     token: int = FREE
 

@@ -64,7 +64,7 @@ class Moshi:
             self._step([RowIn(0, quiet, fresh=step == 0, say=quiet if step >= WARM_UP_STEPS else None)])
 
     def _step(self, rows: list[RowIn]) -> list[RowOut]:
-        # The rows share torch's generator, so it is seeded only when that disturbs nobody.
+        # The rows share torch's generator, so it is seeded only when that affects no other row.
         if all(row.fresh for row in rows) and len(self._free_rows) + len(rows) == self._settings.slots:
             torch.manual_seed(secrets.randbits(31) if self._settings.seed is None else self._settings.seed)
         with ExitStack() as scope:

@@ -9,22 +9,22 @@ from pathlib import Path
 from cachetools import LRUCache, cached
 
 from backchat.config.settings import LlmSettings
-from backchat.engines.llm.llama.ending import EndingScale
+from backchat.engines.llm.llama.action_text import as_text
 from backchat.engines.llm.llama.engine import LlamaEngine
-from backchat.engines.llm.llama.intent import IntentPrompt, Question
-from backchat.engines.llm.llama.reply import Reply
+from backchat.engines.llm.llama.intent import IntentPrompt, IntentQuery
+from backchat.engines.llm.llama.punctuation import PunctuationScorer
+from backchat.engines.llm.llama.reply import ReplyDecoder
 from backchat.engines.llm.llama.template import ChatTemplate
-from backchat.engines.llm.llama.wording import as_text
 from backchat.pipeline.actions import Action, callable_now
 from backchat.pipeline.chat import PLAIN, GenerationOptions, LlmChunk, Message, PunctuationOdds, check_room
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.pipeline.scheduling.worker import Worker
 
-WRITES_CALLS_FROM = 500_000_000
-"""The parameters that a model needs before the calls that it writes unasked are taken."""
+MIN_PARAMETERS_FOR_CALLS = 500_000_000
+"""A smaller model's own calls are too unreliable, and are ignored."""
 ASKED_BELOW = 2_000_000_000
-"""A smaller model that has made no call is asked what the user wanted. A larger one may have had reasons."""
+"""A model with fewer parameters gets the intent prompt if it made no call. A larger one is trusted."""
 
 
 class LlamaChat(LlamaEngine):
@@ -37,14 +37,14 @@ class LlamaChat(LlamaEngine):
         gpu: int | None = None,
     ) -> None:
         super().__init__(path, settings, threads, compute, gpu)
-        # Through the gate, so that a crowd of characters being opened takes no core from a reply.
-        self._preparer = Worker("preparer", compute)
-        self._reading: list[asyncio.Event] = []
-        self._intent = cached(LRUCache(32), key=_identity, lock=threading.Lock())(self._make_intent)
-        self._scale = EndingScale(
+        # It goes through the compute scheduler, so that opening many characters takes no core from a reply.
+        self._prefill_worker = Worker("prefill", compute)
+        self._tokenizing: list[asyncio.Event] = []
+        self._intent = cached(LRUCache(32), key=_cache_key, lock=threading.Lock())(self._make_intent)
+        self._punctuation = PunctuationScorer(
             self.model, self.template, self.scheduler, self._tokenizer, settings.context
         )
-        self._writes_calls = self.model.parameters >= WRITES_CALLS_FROM
+        self._writes_calls = self.model.parameters >= MIN_PARAMETERS_FOR_CALLS
 
     def _read_model(self) -> None:
         self.template = ChatTemplate(self.model)
@@ -54,64 +54,66 @@ class LlamaChat(LlamaEngine):
     ) -> AsyncIterator[LlmChunk]:
         actions = callable_now(options.actions, options.allowed, options.required)
         prompt = await self._tokenizer.run(
-            lambda: self.template.prompt(self._worded(messages, options)), deadline
+            lambda: self.template.prompt(self._as_text(messages, options)), deadline
         )
         check_room(len(prompt), self._settings)
         limit = min(options.max_tokens or self._settings.max_tokens, self._settings.max_tokens)
-        reply = Reply(self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline)
+        reply = ReplyDecoder(
+            self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline
+        )
         if not options.actions and not any(message.calls for message in messages):
-            return reply.with_usage(reply.talk())
-        question = None
+            return reply.with_usage(reply.text())
+        query = None
         if actions and messages and messages[-1].role == "user" and self.model.parameters < ASKED_BELOW:
-            question = Question(
+            query = IntentQuery(
                 partial(self._intent, options.actions), messages[-1].words or messages[-1].text
             )
         if options.required:
-            return reply.with_usage(reply.act(actions, None if self._writes_calls else question))
-        return reply.with_usage(reply.talk_and_act(actions, question, own_calls=self._writes_calls))
+            return reply.with_usage(reply.one_call(actions, None if self._writes_calls else query))
+        return reply.with_usage(reply.text_and_calls(actions, query, own_calls=self._writes_calls))
 
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
-        read = asyncio.Event()
-        self._reading.append(read)
+        tokenized = asyncio.Event()
+        self._tokenizing.append(tokenized)
         try:
-            work = partial(self._openings, messages, options)
-            intent, opening = await self._preparer.run(work, Deadline.now(WorkPriority.IDLE))
+            work = partial(self._prefixes, messages, options)
+            intent, prefix = await self._prefill_worker.run(work, Deadline.now(WorkPriority.IDLE))
         finally:
-            self._reading.remove(read)
-            read.set()
-        # With a crowd queued all at once, the scheduler skips those that it could not keep anyway.
-        if self._reading:
-            await self._reading[-1].wait()
+            self._tokenizing.remove(tokenized)
+            tokenized.set()
+        # Wait until all pending prefills are tokenized, so the scheduler can skip those it cannot cache.
+        if self._tokenizing:
+            await self._tokenizing[-1].wait()
         else:
-            await asyncio.sleep(0)  # those that waited for this one came earlier
-        prompts = [(intent, len(intent)), (opening, None)]
+            await asyncio.sleep(0)  # let the earlier prefills, which waited for this one, queue first
+        prompts = [(intent, len(intent)), (prefix, None)]
         await asyncio.gather(
             *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
         )
 
     async def score_punctuation(self, text: str, deadline: Deadline) -> PunctuationOdds | None:
-        # With a single slot, it would displace the very prompt that is waiting for the answer.
-        return await self._scale.weigh(text, deadline) if self._settings.slots > 1 else None
+        # Scoring needs a second slot, or it would evict the conversation's prompt.
+        return await self._punctuation.score(text, deadline) if self._settings.slots > 1 else None
 
     def close(self) -> None:
-        self._preparer.close()
+        self._prefill_worker.close()
         super().close()
 
-    def _openings(
+    def _prefixes(
         self, messages: Sequence[Message], options: GenerationOptions
     ) -> tuple[list[int], list[int]]:
-        """Of the intent prompt, if there will be one, and of the conversation."""
-        opening = self.template.opening(self._worded(messages, options))
-        check_room(len(opening), self._settings, preparing=True)
+        """The tokens to prefill: the intent prompt's, if it will be used, and the conversation's."""
+        prefix = self.template.prefix(self._as_text(messages, options))
+        check_room(len(prefix), self._settings, preparing=True)
         asked = options.actions and self.model.parameters < ASKED_BELOW
-        return self._intent(options.actions).opening if asked else [], opening
+        return self._intent(options.actions).prefix if asked else [], prefix
 
-    def _worded(self, messages: Sequence[Message], options: GenerationOptions) -> list[Message]:
+    def _as_text(self, messages: Sequence[Message], options: GenerationOptions) -> list[Message]:
         return as_text(messages, options.actions, inviting_calls=self._writes_calls)
 
     def _make_intent(self, actions: Sequence[Action]) -> IntentPrompt:
         return IntentPrompt(self.model, actions, self._settings.context - self._settings.max_tokens)
 
 
-def _identity(actions: Sequence[Action]) -> tuple[object, ...]:
+def _cache_key(actions: Sequence[Action]) -> tuple[object, ...]:
     return tuple((action.name, action.description, action.schema) for action in actions)

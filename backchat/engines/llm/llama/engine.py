@@ -40,7 +40,7 @@ class LlamaEngine:
         return str(self.model)
 
     def _read_model(self) -> None:
-        """A subclass's chance to refuse the model before its cache is allocated."""
+        """A hook in which a subclass can refuse the model before its cache is allocated."""
 
     def close(self) -> None:
         self._tokenizer.close()

@@ -48,7 +48,7 @@ def cache_type(name: str) -> GGMLQuantizationType:
 
 
 def check_cache(header: Header, settings: LlamaSettings) -> None:
-    """Without flash attention llama.cpp does not check this, and aborts."""
+    """Refuse a cache type that does not divide the heads. Without flash attention llama.cpp would abort."""
     for _, key, value in set(header.attention()):
         for part, name, size in [("k", settings.cache_type_k, key), ("v", settings.cache_type_v, value)]:
             if size % (block := GGML_QUANT_SIZES[cache_type(name)][0]):
@@ -59,7 +59,7 @@ def check_cache(header: Header, settings: LlamaSettings) -> None:
 
 
 def flash_attention_of(settings: LlamaSettings, *, on_gpu: bool) -> str:
-    """On a CPU it slows the short prefills of a conversation, by up to a third."""
+    """`auto` means off on a CPU, where flash attention slows short prefills by up to a third."""
     is_optional = settings.flash_attention == "auto" and not settings.cache_type_v.startswith("q")
     return "off" if is_optional and not on_gpu else settings.flash_attention
 
@@ -71,7 +71,7 @@ def vocabulary_bytes(header: Header) -> int:
 def footprints(
     header: Header, settings: LlamaSettings, *, on_gpu: bool, hidden: bool = False
 ) -> tuple[Footprint, Footprint]:
-    """In the main memory, and in the GPU's."""
+    """The model's footprint in the main memory, and in the GPU's."""
     check_cache(header, settings)
     weights, cells = sum(header.tensors.values()), cells_of(settings)
     per_key, per_value = (_bytes_per_value(name) for name in (settings.cache_type_k, settings.cache_type_v))

@@ -25,7 +25,7 @@ _REPACKED = {GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q4_K, GGMLQuantizat
 _ggml = partial(library.function, "ggml-base")
 
 
-class _Opening(ctypes.Structure):
+class _InitParams(ctypes.Structure):
     _fields_ = [("no_alloc", ctypes.c_bool), ("ctx", c_void_p)]
 
 
@@ -111,8 +111,8 @@ class _File:
         self._path = path
         library.start()
         library.errors.clear()
-        opened = _ggml("gguf_init_from_file", c_void_p, c_char_p, _Opening)
-        self._handle = opened(os.fsencode(path), _Opening(True, None))
+        opened = _ggml("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+        self._handle = opened(os.fsencode(path), _InitParams(True, None))
         if not self._handle:
             reason = "it is cut short or of another format" if path.stat().st_size else "it is empty"
             raise InputError(f"cannot load {path} as a GGUF model: {reason} ({library.first_error()})")

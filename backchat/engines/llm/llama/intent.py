@@ -1,7 +1,7 @@
-"""Asks a small model what the user wants done, in a prompt of its own.
+"""Classifies the user's line as an action or as chat, with a few-shot prompt. For small models.
 
 In a conversation such a model hardly ever writes a call unasked, or else copies its last one. It does much
-better at going on with a list of labelled lines, which is made here from the declarations alone.
+better at continuing a list of labelled lines, which is made here from the declarations alone.
 """
 
 import json
@@ -10,52 +10,52 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from backchat.engines.llm.llama.action_text import grammar_of, listing, without_braces
 from backchat.engines.llm.llama.native import Model
-from backchat.engines.llm.llama.sampling import Leaning
+from backchat.engines.llm.llama.sampling import LogitBias
 from backchat.engines.llm.llama.template import plain_tokens
-from backchat.engines.llm.llama.wording import grammar_of, listing, without_braces
 from backchat.pipeline.actions import Action
 from backchat.pipeline.actions.parts import constants, resolve
 
 LONGEST_LINE = 96
 """In tokens. Of a longer line, the end is read."""
-CHAT_HANDICAP = 1.0
-"""In logits. Chat is the commonest label in the list, and a small model goes too much by that."""
+CHAT_PENALTY = 1.0
+"""Subtracted from the chat label's logit. It is the commonest label, so a small model overuses it."""
 NAMED_BONUS = 3.0
-"""In logits, for an action if the line has a word of its name."""
+"""Added to an action's logit if the line has a word of its name."""
 
 _WORD = re.compile(r"[A-Za-z][a-z]{2,}")
-_LIGHT_WORDS = {"and", "for", "get", "give", "make", "set", "take", "the", "with"}
+_STOP_WORDS = {"and", "for", "get", "give", "make", "set", "take", "the", "with"}
 
 
 class IntentPrompt:
     def __init__(self, model: Model, actions: Sequence[Action], room: int) -> None:
-        """`opening` has fewer examples if `room` tokens are too few, and is empty if none will do."""
+        """`prefix` has fewer examples if `room` tokens are too few, and is empty if none will do."""
         self._model = model
         self._chat = "chat"
         while any(action.name == self._chat for action in actions):
             self._chat += "_"
         self._names = [action.name for action in actions]
         bos = [model.bos] * model.adds_bos
-        openings = (bos + plain_tokens(model, self._examples(actions, each)) for each in (3, 1, 0))
-        self.opening = next((tokens for tokens in openings if len(tokens) + LONGEST_LINE <= room), [])
+        prefixes = (bos + plain_tokens(model, self._examples(actions, each)) for each in (3, 1, 0))
+        self.prefix = next((tokens for tokens in prefixes if len(tokens) + LONGEST_LINE <= room), [])
 
-    def asking(self, line: str) -> list[int]:
+    def prompt_for(self, line: str) -> list[int]:
         words = " ".join(without_braces(line).split())
-        return self.opening + plain_tokens(self._model, f" {words}\nIntent:")[-LONGEST_LINE:]
+        return self.prefix + plain_tokens(self._model, f" {words}\nIntent:")[-LONGEST_LINE:]
 
-    def leaning(self, line: str) -> Leaning:
-        said = {word.lower() for word in _WORD.findall(line)} - _LIGHT_WORDS
+    def bias(self, line: str) -> LogitBias:
+        said = {word.lower() for word in _WORD.findall(line)} - _STOP_WORDS
         named = [name for name in self._names if said & {word.lower() for word in _WORD.findall(name)}]
-        bonuses = {self._chat: -CHAT_HANDICAP} | dict.fromkeys(named, NAMED_BONUS)
+        bonuses = {self._chat: -CHAT_PENALTY} | dict.fromkeys(named, NAMED_BONUS)
         first = {plain_tokens(self._model, f" {label}")[0]: bonus for label, bonus in bonuses.items()}
-        return Leaning(first, line.encode(errors="replace"))
+        return LogitBias(first, line.encode(errors="replace"))
 
     def grammar(self, actions: Sequence[Action], *, required: bool) -> str:
         return grammar_of(actions, " %s ", "%s" if required else f'%s | " {self._chat}\\n"')
 
     def _examples(self, actions: Sequence[Action], each: int) -> str:
-        requests = [_requests(action)[:each] for action in actions]
+        requests = [_example_requests(action)[:each] for action in actions]
         rows = [("Hello!", self._chat), ("Who is the king?", self._chat)]
         for turn, line in enumerate(
             ["How is your family?", "Tell me about yourself.", "Thank you, see you later."]
@@ -66,14 +66,14 @@ class IntentPrompt:
 
 
 @dataclass(frozen=True)
-class Question:
-    """`prompt` is made only when it is needed, so that the first word does not wait for it."""
+class IntentQuery:
+    """A line to classify. `prompt` is built lazily, so that the reply's first word does not wait for it."""
 
     prompt: Callable[[], IntentPrompt]
     line: str
 
 
-def _requests(action: Action) -> list[tuple[str, str]]:
+def _example_requests(action: Action) -> list[tuple[str, str]]:
     """Three ways to ask for the action, each with its call."""
     verb = action.name.replace("_", " ").replace("-", " ")
     document = action.schema.document
@@ -83,20 +83,20 @@ def _requests(action: Action) -> list[tuple[str, str]]:
         for n in range(3)
     )
     lines = [
-        (f"{verb} {_said(first)}".strip() + ", please.", first),
-        (f"I want {_said(second) or f'to {verb}'}.", second),
-        (f"Can you {task[:1].lower()}{task[1:]}? {_said(third)}".strip(), third),
+        (f"{verb} {_argument_words(first)}".strip() + ", please.", first),
+        (f"I want {_argument_words(second) or f'to {verb}'}.", second),
+        (f"Can you {task[:1].lower()}{task[1:]}? {_argument_words(third)}".strip(), third),
     ]
     return [(line, f"{action.name} {json.dumps(arguments, ensure_ascii=False)}") for line, arguments in lines]
 
 
-def _said(arguments: dict[str, Any]) -> str:
+def _argument_words(arguments: dict[str, Any]) -> str:
     """Numbers first, as in "3 stew"."""
     return " ".join(map(str, sorted(arguments.values(), key=lambda value: isinstance(value, str))))
 
 
 def _example(key: str, schema: Any, document: dict[str, Any], n: int) -> Any:
-    """The `n`th plausible value. It is only a hint, since the grammar has the last word."""
+    """The `n`th plausible value. It is only a hint, since the grammar enforces the schema."""
     if not isinstance(schema, dict):
         return key
     if "$ref" in schema:

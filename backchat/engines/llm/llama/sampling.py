@@ -16,10 +16,10 @@ from backchat.engines.llm.llama.native import Context, Model
 from backchat.errors import BackchatError
 
 PENALTY_WINDOW = 64
-LIKELIEST = 64
-"""The tokens put to the grammar first. The whole vocabulary takes as long as several model steps."""
+TOP_CANDIDATES = 64
+"""How many tokens the grammar checks first. The whole vocabulary takes as long as several model steps."""
 QUOTING_BONUS = 4.0
-"""In logits, for a token that makes a string go on as the line that asked for the call does."""
+"""Added to the logit of a token that makes a string argument quote the user's line."""
 
 _CALL_SYNTAX = re.compile(rb"[{}]|```|tool_call")
 _THOUGHT = re.compile(rb"(?s)<think>.*?(?:</think>|\Z)|<\|channel>.*?(?:<channel\|>|\Z)")
@@ -52,7 +52,7 @@ class TextSampler:
         steps = [llama_cpp.llama_sampler_init_penalties(model.vocabulary_size, PENALTY_WINDOW, penalty, 0, 0)]
         kept = settings.top_k if settings.temperature else 1
         if kept and penalty > 1:
-            # No other token can end among those kept, and the penalty looks up every token that it is given.
+            # Cut to the top tokens first, as the penalty is slow. No other token could reach the top k.
             steps.insert(0, llama_cpp.llama_sampler_init_top_k(min(kept + PENALTY_WINDOW, 2**31 - 1)))
         if settings.temperature == 0:
             steps.append(llama_cpp.llama_sampler_init_greedy())
@@ -84,18 +84,18 @@ class SpeechSampler:
         self._text = TextSampler(model, settings)
         self._written = begun
         self._has_spoken = False
-        self.met_call = False
+        self.reached_call = False
 
     def __call__(self, context: Context, row: int) -> int | None:
         token = self._text.pick(context, row)
-        self.met_call = self._is_syntax(token)
-        if self.met_call and not self._has_spoken:
-            self.met_call = False
+        self.reached_call = self._is_syntax(token)
+        if self.reached_call and not self._has_spoken:
+            self.reached_call = False
             # After a brace, the likeliest tokens are other scraps of JSON and the end of the reply.
             while not self._begins_word(token):
                 context.logits(row)[token] = -np.inf
                 token = self._text.pick(context, row)
-        if self.met_call or self._model.ends_reply(token):
+        if self.reached_call or self._model.ends_reply(token):
             return None
         if not self._has_spoken:
             self._written += self._model.piece(token)
@@ -110,7 +110,7 @@ class SpeechSampler:
 
 
 @dataclass(frozen=True)
-class Leaning:
+class LogitBias:
     """Help for a small model: what to add to the logits of first tokens, and a line to quote from."""
 
     first: dict[int, float] = field(default_factory=dict)
@@ -118,14 +118,14 @@ class Leaning:
 
 
 class GrammarSampler:
-    """The likeliest tokens that spell a sentence of a JSON grammar, hurried along to end within `most`."""
+    """Greedy decoding under a JSON grammar. It closes strings and objects early to fit `max_tokens`."""
 
-    def __init__(self, model: Model, grammar: str, most: int, leaning: Leaning | None = None) -> None:
+    def __init__(self, model: Model, grammar: str, max_tokens: int, bias: LogitBias | None = None) -> None:
         self._model = model
         self._grammar = model.grammar(grammar)
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._grammar).atexit = False
-        self._leaning = leaning or Leaning()
-        self._most = self._left = most
+        self._bias = bias or LogitBias()
+        self._max_tokens = self._left = max_tokens
         self._string_tokens = 0
         self._string_closers = _tokens_for(model, '"')
         self._closers = _tokens_for(model, "}],")
@@ -137,11 +137,11 @@ class GrammarSampler:
             return None
         logits = context.logits(row)
         if not self.written:
-            for first, bonus in self._leaning.first.items():
+            for first, bonus in self._bias.first.items():
                 logits[first] += bonus
-        token = self._first_allowed(self._hurrying())
+        token = self._first_allowed(self._closing_tokens())
         if token is None:
-            likeliest = np.argpartition(-logits, LIKELIEST)[:LIKELIEST]
+            likeliest = np.argpartition(-logits, TOP_CANDIDATES)[:TOP_CANDIDATES]
             scores = logits[likeliest] + [QUOTING_BONUS * self._quotes(int(token)) for token in likeliest]
             token = self._first_allowed(likeliest[np.argsort(-scores)])
         if token is None:
@@ -158,17 +158,17 @@ class GrammarSampler:
 
     def _quotes(self, token: int) -> bool:
         """Whether the string would then be the start of a word of the line, or its end would be a word's."""
-        if not self._string_tokens or not self._leaning.line:
+        if not self._string_tokens or not self._bias.line:
             return False
         string, closed, _ = (self.written.rpartition(b'"')[2] + self._model.piece(token)).partition(b'"')
         pattern = rb"\b" + re.escape(string) + (rb"\b" if closed else b"")
-        return len(string) > 1 and re.search(pattern, self._leaning.line, re.IGNORECASE) is not None
+        return len(string) > 1 and re.search(pattern, self._bias.line, re.IGNORECASE) is not None
 
-    def _hurrying(self) -> NDArray[np.intp]:
-        """A string may take half of the tokens that were left for it, and what is optional half of all."""
+    def _closing_tokens(self) -> NDArray[np.intp]:
+        """Tokens to force if allowed. A string gets half of the tokens left; optional parts half of all."""
         if self._string_tokens:
             return self._string_closers[: int(self._string_tokens >= self._left)]
-        return self._closers if 2 * self._left <= self._most else self._closers[:0]
+        return self._closers if 2 * self._left <= self._max_tokens else self._closers[:0]
 
     def _first_allowed(self, tokens: NDArray[np.intp]) -> int | None:
         allowed = map(int, self._allowed(tokens))
@@ -184,7 +184,7 @@ class GrammarSampler:
         return not _SURROGATE.search(written) and not self._model.is_markup(token)
 
     def _allowed(self, tokens: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Only these may be accepted: any other aborts the process."""
+        """The tokens that the grammar allows. Accepting any other aborts the process."""
         candidates = np.zeros(len(tokens), _CANDIDATE)
         candidates["id"] = tokens
         data = candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
@@ -194,6 +194,6 @@ class GrammarSampler:
 
 
 def _tokens_for(model: Model, marks: str) -> NDArray[np.intp]:
-    """After a line break, since some tokenizers put a space before a text's first token."""
+    """Each mark's token. It is tokenized after a line break, since some tokenizers prepend a space."""
     tokens = {mark.encode(): model.tokenize(f"\n{mark}")[-1] for mark in marks}
     return np.array([token for mark, token in tokens.items() if model.piece(token) == mark], np.intp)

@@ -19,14 +19,14 @@ Sampler = Callable[[Context, int], int | None]
 """Picks the next token from a batch row's logits, or None to end the stream. Runs on the owner thread."""
 
 MAX_UNREAD = 16
-LONG_READ_STEPS = 2
-LONG_READ_REST = 3
-"""After each step of a long prompt, others may pass it for so many times as long as that step took."""
+LONG_PREFILL_STEPS = 2
+LONG_PREFILL_PAUSE = 3
+"""After each step of a long prefill, other streams go first for this many times the step's duration."""
 HANDOVER_PAUSE = 0.002
 
 
 @dataclass
-class Spent:
+class Timings:
     """Seconds in the model, without those spent waiting for it or for the reader."""
 
     prefill: float = 0.0
@@ -37,18 +37,18 @@ class Spent:
 class _Stream:
     tokens: list[int]
     sampler: Sampler | None
-    most: int
+    max_tokens: int
     deadline: Deadline
     deliver: Callable[[int | Exception | None], object]
-    spent: Spent
+    timings: Timings
     reusable: int | None
-    made: int = 0
+    generated: int = 0
     unread: int = 0
     slot: Slot | None = None
 
     @property
     def ready(self) -> bool:
-        # Getting a slot back has a price, which one token is not worth.
+        # A stream without a slot waits until half its tokens are read, since restoring a slot is costly.
         return self.unread < (MAX_UNREAD if self.slot else MAX_UNREAD // 2)
 
 
@@ -65,7 +65,7 @@ class Scheduler:
         hidden: bool = False,
         fresh: bool = False,
     ) -> None:
-        """`memory` is the bytes in which prompts that lose their slot are set aside.
+        """`memory` is the bytes for saving the KV cache of prompts that lose their slot.
 
         With `hidden`, samplers can read hidden states. With `fresh`, each stream starts on an empty cache.
         """
@@ -77,7 +77,7 @@ class Scheduler:
         self._streams: list[_Stream] = []
         self._changed = threading.Condition()
         self._closed = False
-        self._long_reads_rest_until = 0.0
+        self._long_prefills_paused_until = 0.0
         self.tokens_decoded = 0
         self._thread = threading.Thread(target=self._serve, name="backchat-llama", daemon=True)
         self._thread.start()
@@ -86,28 +86,28 @@ class Scheduler:
         self,
         prompt: Sequence[int],
         sampler: Sampler | None,
-        most: int,
+        max_tokens: int,
         deadline: Deadline,
-        spent: Spent | None = None,
+        timings: Timings | None = None,
         reusable: int | None = None,
     ) -> AsyncGenerator[int, None]:
-        """Up to `most` tokens, made only a little ahead of the reader. Without a sampler, only prefill.
+        """Up to `max_tokens` tokens, made only a little ahead of the reader. Without a sampler, only prefill.
 
-        `reusable` marks a prompt that is no conversation's, and says how much of it will come again.
+        `reusable` marks a prompt outside any conversation, and is the length of its fixed prefix.
         """
-        if not 0 < len(prompt) <= self._context.length - most:
+        if not 0 < len(prompt) <= self._context.length - max_tokens:
             raise BackchatError(
-                f"{len(prompt)} + {most} tokens do not fit a context of {self._context.length}"
+                f"{len(prompt)} + {max_tokens} tokens do not fit a context of {self._context.length}"
             )
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[int | Exception | None] = asyncio.Queue()
         stream = _Stream(
             list(prompt),
             sampler,
-            most,
+            max_tokens,
             deadline,
             lambda item: loop.call_soon_threadsafe(results.put_nowait, item),
-            spent or Spent(),
+            timings or Timings(),
             reusable,
         )
         with self._changed:
@@ -126,7 +126,7 @@ class Scheduler:
             if result:
                 raise result
         finally:
-            self._withdraw(stream)
+            self._remove(stream)
 
     async def prefill(self, prompt: Sequence[int], reusable: int | None = None) -> None:
         """Put a prompt's beginning in the cache, when no stream needs the model."""
@@ -143,7 +143,7 @@ class Scheduler:
             self._finish(stream, ModelsClosed())
         self._context.close()
 
-    def _withdraw(self, stream: _Stream) -> bool:
+    def _remove(self, stream: _Stream) -> bool:
         with self._changed:
             present = stream in self._streams
             self._streams = [other for other in self._streams if other is not stream]
@@ -152,7 +152,7 @@ class Scheduler:
 
     def _finish(self, stream: _Stream, error: Exception | None = None) -> None:
         with self._changed:
-            if self._withdraw(stream):
+            if self._remove(stream):
                 self._deliver(stream, error)
 
     def _deliver(self, stream: _Stream, item: int | Exception | None) -> None:
@@ -160,33 +160,37 @@ class Scheduler:
             stream.deliver(item)
 
     def _ready(self) -> list[_Stream]:
-        """The streams of the first rank that has any, soonest first. Failing those, one prefill."""
-        ready = sorted((s for s in self._streams if s.sampler and s.ready), key=lambda s: self._due(s).order)
+        """The ready streams of the highest priority, by deadline. If there are none, one prefill."""
+        ready = sorted(
+            (s for s in self._streams if s.sampler and s.ready), key=lambda s: self._deadline_of(s).order
+        )
         if ready:
-            first = self._due(ready[0])
+            first = self._deadline_of(ready[0])
             peers = [stream for stream in ready if stream.deadline.priority == first.priority]
-            # Reading a long prompt makes a step several times as long for the others, so it waits its turn.
-            long = [stream for stream in peers if self._is_long_read(stream)]
-            has_rested = self._long_reads_rest_until <= max(first.at, time.monotonic())
-            put_off = long[1:] if has_rested or len(long) == len(self.slots.all) else long
-            return [stream for stream in peers if stream not in put_off]
+            # Admit one long prefill at most, between pauses: it makes the step several times slower.
+            long = [stream for stream in peers if self._is_long_prefill(stream)]
+            pause_is_over = self._long_prefills_paused_until <= max(first.at, time.monotonic())
+            deferred = long[1:] if pause_is_over or len(long) == len(self.slots.all) else long
+            return [stream for stream in peers if stream not in deferred]
         prefills = [stream for stream in self._streams if not stream.sampler]
         if sum(bool(stream.slot) for stream in self._streams) < len(self.slots.all):
             prefills.sort(key=lambda stream: not stream.slot)
             return prefills[:1]
         return [stream for stream in prefills if stream.slot]
 
-    def _is_long_read(self, stream: _Stream) -> bool:
+    def _is_long_prefill(self, stream: _Stream) -> bool:
         unread = len(stream.tokens) - len(stream.slot.tokens) if stream.slot else 0
-        return bool(stream.sampler) and unread > LONG_READ_STEPS * self._context.batch
+        return bool(stream.sampler) and unread > LONG_PREFILL_STEPS * self._context.batch
 
-    def _due(self, stream: _Stream) -> Deadline:
-        if self._is_long_read(stream):
-            return Deadline(max(stream.deadline.at, self._long_reads_rest_until), stream.deadline.priority)
+    def _deadline_of(self, stream: _Stream) -> Deadline:
+        if self._is_long_prefill(stream):
+            return Deadline(
+                max(stream.deadline.at, self._long_prefills_paused_until), stream.deadline.priority
+            )
         return stream.deadline
 
     def _soonest(self) -> Deadline:
-        ready = (self._due(stream) for stream in self._streams if stream.ready)
+        ready = (self._deadline_of(stream) for stream in self._streams if stream.ready)
         return min(ready, key=lambda deadline: deadline.order, default=Deadline(math.inf, WorkPriority.IDLE))
 
     def _serve(self) -> None:
@@ -200,28 +204,30 @@ class Scheduler:
                     ready = self._ready()
                 for stream in [stream for stream in ready if not stream.slot][: len(self.slots.all)]:
                     try:
-                        self._seat(stream, ready)
+                        self._assign_slot(stream, ready)
                     except Exception as error:
                         self._finish(stream, error)
-                if seated := [(stream, stream.slot) for stream in ready if stream.slot]:
-                    self._step(seated)
-            if self._shares_cores and any(stream.made and stream.deadline.hands_over for stream in ready):
-                time.sleep(HANDOVER_PAUSE)  # or a finished first clause would wait for one more step
+                if active := [(stream, stream.slot) for stream in ready if stream.slot]:
+                    self._step(active)
+            if self._shares_cores and any(
+                stream.generated and stream.deadline.hands_over for stream in ready
+            ):
+                time.sleep(HANDOVER_PAUSE)  # let the voice take the cores if a first clause is finished
 
-    def _seat(self, stream: _Stream, ready: list[_Stream]) -> None:
-        """A stalled or lower-ranked stream loses its slot if no other is free; a prefill, at any time."""
-        if not stream.sampler and self._needless(stream):
+    def _assign_slot(self, stream: _Stream, ready: list[_Stream]) -> None:
+        """Give `stream` a free slot or a prefill's, or else a stalled or lower-priority stream's."""
+        if not stream.sampler and self._can_skip(stream):
             self._finish(stream)
             return
-        # A ready stream is stepped even if it has just been withdrawn.
+        # A ready stream is stepped even if it has just been removed.
         holders = {other.slot: other for other in [*self._streams, *ready] if other.slot}
         free = [slot for slot in self.slots.all if slot not in holders or not holders[slot].sampler]
-        # A long prompt that is only waiting its turn would be begun again and again.
+        # Spare a paused long prefill, which would otherwise restart again and again.
         waiting = {
             slot: holder.deadline.priority
             for slot, holder in holders.items()
             if holder not in ready
-            and not (self._is_long_read(holder) and holder.deadline.priority <= stream.deadline.priority)
+            and not (self._is_long_prefill(holder) and holder.deadline.priority <= stream.deadline.priority)
         }
         candidates = free or [slot for slot, priority in waiting.items() if priority == max(waiting.values())]
         if not candidates:
@@ -241,60 +247,62 @@ class Scheduler:
             return
         if self._fresh:
             self.slots.cut(slot, 0)
-        stream.spent.prefill += time.perf_counter() - began
+        stream.timings.prefill += time.perf_counter() - began
         if slot in holders:
             holders[slot].slot = None
         stream.slot, slot.needed = slot, stream.reusable or len(stream.tokens)
 
-    def _needless(self, prefill: _Stream) -> bool:
-        """Whether the prompt is known already, or would be forgotten for the ones queued behind it."""
+    def _can_skip(self, prefill: _Stream) -> bool:
+        """Whether the prompt is cached already, or would be evicted by the ones queued behind it."""
         queued = [len(s.tokens) for s in self._streams if not (s.sampler or s.reusable or s is prefill)]
         crowded = sum(queued[: -len(self.slots.all)]) > self.slots.room_for_tokens()
-        return crowded or self.slots.knows(prefill.tokens)
+        return crowded or self.slots.is_cached(prefill.tokens)
 
-    def _step(self, seated: list[tuple[_Stream, Slot]]) -> None:
+    def _step(self, active: list[tuple[_Stream, Slot]]) -> None:
         began = time.perf_counter()
-        first = seated[0][0]
-        urgent = first.deadline.priority == WorkPriority.FOREGROUND and not self._is_long_read(first)
-        spare = max(0, self._context.batch // (1 if urgent else 2) - len(seated))
-        plan = []
-        for stream, slot in seated:
+        first = active[0][0]
+        urgent = first.deadline.priority == WorkPriority.FOREGROUND and not self._is_long_prefill(first)
+        spare = max(0, self._context.batch // (1 if urgent else 2) - len(active))
+        batch = []
+        for stream, slot in active:
             known = len(slot.tokens)
             tokens = stream.tokens[known : known + 1 + spare]
             spare -= len(tokens) - 1
             caught_up = known + len(tokens) == len(stream.tokens)
-            plan.append((stream, slot, Run(slot.sequence, known, tokens, caught_up and bool(stream.sampler))))
+            batch.append(
+                (stream, slot, Run(slot.sequence, known, tokens, caught_up and bool(stream.sampler)))
+            )
         # llama.cpp splits a batch whose sequences are out of order.
-        plan.sort(key=lambda entry: entry[2].sequence)
+        batch.sort(key=lambda entry: entry[2].sequence)
         try:
-            rows = self._context.decode([run for _, _, run in plan])
-            for (stream, slot, run), row in zip(plan, rows, strict=True):
+            rows = self._context.decode([run for _, _, run in batch])
+            for (stream, slot, run), row in zip(batch, rows, strict=True):
                 self.slots.extend(slot, run.tokens)
                 self.tokens_decoded += len(run.tokens)
-                if stream.made:
-                    stream.spent.generation += time.perf_counter() - began
+                if stream.generated:
+                    stream.timings.generation += time.perf_counter() - began
                 else:
-                    stream.spent.prefill += time.perf_counter() - began
+                    stream.timings.prefill += time.perf_counter() - began
                 if len(slot.tokens) == len(stream.tokens):
                     self._sample(stream, row)
-                elif self._is_long_read(stream):
+                elif self._is_long_prefill(stream):
                     took = time.perf_counter() - began
-                    self._long_reads_rest_until = time.monotonic() + LONG_READ_REST * took
+                    self._long_prefills_paused_until = time.monotonic() + LONG_PREFILL_PAUSE * took
         except Exception as error:
-            for stream, slot in seated:
+            for stream, slot in active:
                 self.slots.cut(slot, 0)
                 self._finish(stream, error)
 
     def _sample(self, stream: _Stream, row: int) -> None:
         began = time.perf_counter()
         token = stream.sampler(self._context, row) if stream.sampler else None
-        if stream.made:
-            stream.spent.generation += time.perf_counter() - began
+        if stream.generated:
+            stream.timings.generation += time.perf_counter() - began
         if token is not None:
             stream.tokens.append(token)
-            stream.made += 1
+            stream.generated += 1
             with self._changed:
                 stream.unread += 1
             self._deliver(stream, token)
-        if token is None or stream.made == stream.most:
+        if token is None or stream.generated == stream.max_tokens:
             self._finish(stream)

@@ -22,7 +22,7 @@ REMEMBERED_TOKENS = 50_000
 class ChatTemplate:
     def __init__(self, model: Model) -> None:
         self._model = model
-        # A history is tokenized anew for each reply, and nearly all of it is as it was.
+        # Cache the tokens: the history is tokenized for each reply, and little of it changes.
         self._tokens_of = cached(LRUCache(REMEMBERED_TOKENS, _cost), lock=threading.Lock())(
             partial(plain_tokens, model)
         )
@@ -40,10 +40,10 @@ class ChatTemplate:
         """Tokens up to where the assistant's reply begins."""
         turns = self._arrange(messages)
         if turns and turns[-1].role == "assistant":
-            turns.append(Message("user", "..."))  # it is to go on, as after a call with no result yet
+            turns.append(Message("user", "..."))  # so that it goes on, as after a call with no result yet
         return self._tokenize(self._render(turns), [turn.text for turn in turns])
 
-    def opening(self, messages: Sequence[Message]) -> list[int]:
+    def prefix(self, messages: Sequence[Message]) -> list[int]:
         """Tokens up to where the user's next words will begin."""
         *earlier, last = self._arrange([*messages, Message("user", "?")])
         rendered = self._render([*earlier, last]).partition(f"@@message{len(earlier)}@@")

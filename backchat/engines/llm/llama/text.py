@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from backchat.config.settings import LlmSettings
 from backchat.engines.llm.llama.engine import LlamaEngine
 from backchat.engines.llm.llama.native import Context
-from backchat.engines.llm.llama.reply import Reply
+from backchat.engines.llm.llama.reply import ReplyDecoder
 from backchat.engines.llm.llama.template import ChatTemplate
 from backchat.errors import InputError, PromptTooLong
 from backchat.pipeline.chat import LlmChunk, TextOrChat
@@ -18,10 +18,12 @@ from backchat.pipeline.scheduling.deadline import Deadline
 
 class LlamaText(LlamaEngine):
     async def write(self, prompt: TextOrChat, settings: LlmSettings) -> AsyncGenerator[LlmChunk, None]:
-        deadline, most = Deadline.now(), settings.max_tokens
-        tokens = await self._tokenizer.run(partial(self._tokens, prompt, most), deadline)
-        reply = Reply(self.model, self.scheduler, self._tokenizer, settings, tokens, most, deadline)
-        return reply.with_usage(reply.talk())
+        deadline, max_tokens = Deadline.now(), settings.max_tokens
+        tokens = await self._tokenizer.run(partial(self._tokens, prompt, max_tokens), deadline)
+        reply = ReplyDecoder(
+            self.model, self.scheduler, self._tokenizer, settings, tokens, max_tokens, deadline
+        )
+        return reply.with_usage(reply.text())
 
     async def logits(self, prompt: TextOrChat) -> NDArray[np.float32]:
         deadline, seen = Deadline.now(), []

@@ -17,7 +17,7 @@ from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 
-def most_frames(text: str) -> int:
+def max_frames(text: str) -> int:
     return round(max_seconds(text) / FRAME_SECONDS)
 
 
@@ -50,19 +50,19 @@ class MossBackbone:
 
     def parts(self, text: str, reference: Codes | None) -> list[str]:
         def rows_for(part: str) -> int:
-            return len(self.prompts.rows(part, reference)) + most_frames(part) + BOOKS - 1
+            return len(self.prompts.rows(part, reference)) + max_frames(part) + BOOKS - 1
 
         return parts_that_fit(text, rows_for, self._settings.context)
 
     def sampler(self, text: str) -> RowSampler:
-        return RowSampler(self.tables, self._settings, most_frames(text))
+        return RowSampler(self.tables, self._settings, max_frames(text))
 
     async def frames(
         self, text: str, reference: Codes | None, sampler: RowSampler, deadline: Deadline
     ) -> AsyncGenerator[Codes, None]:
         """The frames of a piece from `parts`."""
         prompt, undelay = self.prompts.rows(text, reference), Undelay()
-        stream = self.scheduler.generate(prompt, sampler, most_frames(text) + BOOKS - 1, deadline)
+        stream = self.scheduler.generate(prompt, sampler, max_frames(text) + BOOKS - 1, deadline)
         async with aclosing(stream):
             async for row in stream:
                 if (frame := undelay.feed(unpack(row)[1])) is not None:

@@ -16,14 +16,14 @@ TEXT_TEMPERATURE = 1.5
 
 
 class RowSampler:
-    def __init__(self, tables: Tables, settings: Sampling, most_frames: int) -> None:
+    def __init__(self, tables: Tables, settings: Sampling, max_frames: int) -> None:
         unset = {name: value for name, value in RECOMMENDED.items() if name not in settings.model_fields_set}
         self._audio = settings.model_copy(update=unset)
         self._text = Sampling(temperature=TEXT_TEMPERATURE if self._audio.temperature else 0, top_p=1)
         self._tables = tables
         self._random = np.random.default_rng(settings.seed)
         self._recent: deque[Codes] = deque(maxlen=PENALTY_WINDOW)
-        self._most_frames = most_frames
+        self._max_frames = max_frames
         self._step = 0
         self._last_frame: int | None = None
         self.cut_short = False
@@ -46,7 +46,7 @@ class RowSampler:
     def _ends(self, logits: NDArray[np.float32]) -> bool:
         if self._step and draw(logits[[GENERATE_SLOT, DELAY_SLOT]], self._text, self._random):
             return True
-        self.cut_short = self._step + 1 >= self._most_frames
+        self.cut_short = self._step + 1 >= self._max_frames
         return self.cut_short
 
     def _penalised(self, scores: NDArray[np.float32], book: int) -> NDArray[np.float32]:

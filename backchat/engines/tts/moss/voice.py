@@ -12,7 +12,7 @@ from backchat.audio_io.audio import Audio
 from backchat.engines.tts.moss.backbone import MossBackbone
 from backchat.engines.tts.moss.codec import Decoder
 from backchat.engines.tts.moss.rows import FRAME_SECONDS, RATE, Codes
-from backchat.engines.tts.pace import Pace
+from backchat.engines.tts.speed_meter import SpeedMeter
 from backchat.errors import Notify
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.interfaces import SPEECH_BOUND
@@ -28,42 +28,42 @@ class Moss:
     """Shared by all of its voices."""
 
     def __init__(self, backbone: MossBackbone, decoder: Decoder, notify: Notify) -> None:
-        self.pace = Pace("MOSS", "tts.device and tts.codec_device", FRAME_SECONDS, notify)
+        self.meter = SpeedMeter("MOSS", "tts.device and tts.codec_device", FRAME_SECONDS, notify)
         self.backbone = backbone
         self.decoder = decoder
         self._notify = notify
 
     async def warm_up(self, reference: Codes | None) -> None:
-        """Also measures the speed, so that even the first reply is gathered if it has to be."""
+        """Also measures the speed, so that even the first reply is buffered if it has to be."""
         [text, *_] = self.backbone.parts("Hello there.", reference)
         async with aclosing(self._line(text, "", reference, Deadline.now(), Deadline.now())) as pieces:
             async for _ in pieces:
-                if self.pace.is_measured:
+                if self.meter.is_measured:
                     break
 
     async def speech(
         self, reference: Codes | None, deadline: Deadline, clauses: AsyncIterator[str]
     ) -> AsyncIterator[Speech]:
-        runs_dry = Deadline.now()
+        buffered_until = Deadline.now()
         async for clause in clauses:
             for index, part in enumerate(self.backbone.parts(clause, reference)):
                 async with aclosing(
-                    self._line(part, "" if index else clause, reference, runs_dry, deadline)
+                    self._line(part, "" if index else clause, reference, buffered_until, deadline)
                 ) as pieces:
                     async for piece in pieces:
                         yield piece
 
     async def _line(
-        self, text: str, label: str, reference: Codes | None, runs_dry: Deadline, deadline: Deadline
+        self, text: str, label: str, reference: Codes | None, buffered_until: Deadline, deadline: Deadline
     ) -> AsyncGenerator[Speech, None]:
         clock, sampler = asyncio.get_running_loop().time, self.backbone.sampler(text)
-        gathering = not self.pace.keeps_up
+        buffering = not self.meter.keeps_up
         frames: list[Codes] = []
         known, spent, since = 0, 0.0, 0.0
 
         async def piece() -> Speech:
             samples = await self.decoder.decode(np.array(frames), known, deadline)
-            runs_dry.extend(len(samples) / RATE)
+            buffered_until.extend(len(samples) / RATE)
             return Speech(Audio(samples, RATE), "" if known else label, cut_short=sampler.cut_short)
 
         async with aclosing(self.backbone.frames(text, reference, sampler, deadline)) as stream:
@@ -71,12 +71,12 @@ class Moss:
                 trace("moss", codes=frame.tolist())
                 note_progress()
                 frames.append(frame)
-                # A piece decodes the earlier frames again, so it is as long as the audio in hand allows.
-                wanted = min(LONGEST_PIECE, (runs_dry.at - clock()) / FRAME_SECONDS / 2)
-                ready = await piece() if not gathering and len(frames) - known >= wanted else None
+                # A piece decodes the earlier frames again, so it is as long as the buffered audio allows.
+                wanted = min(LONGEST_PIECE, (buffered_until.at - clock()) / FRAME_SECONDS / 2)
+                ready = await piece() if not buffering and len(frames) - known >= wanted else None
                 # Neither the lead-in of 32 steps counts, nor the wait for the loudspeaker.
                 spent += clock() - since if len(frames) > 1 else 0
-                self.pace.note(len(frames) - 1, spent)
+                self.meter.record(len(frames) - 1, spent)
                 if ready:
                     known = len(frames)
                     yield ready

@@ -16,7 +16,7 @@ from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 
-def most_frames(text: str) -> int:
+def max_frames(text: str) -> int:
     return round(max_seconds(text) / tokens.FRAME_SECONDS)
 
 
@@ -61,25 +61,25 @@ class Backbone:
 
     def parts(self, text: str) -> list[str]:
         def tokens_for(part: str) -> int:
-            return len(self.prompt(part)) + tokens.SLOTS * most_frames(part)
+            return len(self.prompt(part)) + tokens.SLOTS * max_frames(part)
 
         return parts_that_fit(text, tokens_for, self._settings.context)
 
     async def frames(self, text: str, deadline: Deadline) -> AsyncGenerator[tokens.Frame, None]:
         """The frames of a piece from `parts`."""
         sampler = tokens.SlotSampler(self._settings, self._first_row)
-        most, made, codes = most_frames(text), 0, []
-        stream = self.scheduler.generate(self.prompt(text), sampler, tokens.SLOTS * most, deadline)
+        limit, made, codes = max_frames(text), 0, []
+        stream = self.scheduler.generate(self.prompt(text), sampler, tokens.SLOTS * limit, deadline)
         async with aclosing(stream):
             async for token in stream:
                 codes.append((token - tokens.FIRST_AUDIO) % tokens.CODES)
                 if len(codes) == tokens.SLOTS:
                     yield tuple(codes)
                     made, codes = made + 1, []
-        if made == most:
+        if made == limit:
             self._notify(
                 f"Orpheus did not stop after {text[:40]!r}, and was cut off at "
-                f"{most * tokens.FRAME_SECONDS:.1f} s. If that happens often, raise tts.repetition_penalty."
+                f"{limit * tokens.FRAME_SECONDS:.1f} s. If that happens often, raise tts.repetition_penalty."
             )
 
     def close(self) -> None:

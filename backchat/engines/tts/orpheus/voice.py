@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, rms, silence
-from backchat.engines.tts.orpheus.backbone import Backbone, most_frames
+from backchat.engines.tts.orpheus.backbone import Backbone, max_frames
 from backchat.engines.tts.orpheus.snac import CONTEXT_FRAMES, Snac, Window
 from backchat.engines.tts.orpheus.tokens import FRAME_SAMPLES, FRAME_SECONDS, RATE, Frame
-from backchat.engines.tts.pace import Pace
+from backchat.engines.tts.speed_meter import SpeedMeter
 from backchat.errors import Notify
 from backchat.pipeline.channel import Bound
 from backchat.pipeline.graph import Flow
@@ -28,16 +28,16 @@ WINDOWS = (1, 2, 4, 8, 16)
 AUDIBLE_RMS = 0.01
 MAX_TRIMMED_FRAMES = 12
 LEAD_IN = RATE // 50
-# A slow machine gathers a whole clause, or this much of one, before any of it plays.
-MAX_GATHERED_SECONDS = 12
+# A slow machine buffers a whole clause, or this much of one, before any of it plays.
+MAX_BUFFERED_SECONDS = 12
 
 Step = str | Frame | None
-"""What passes between the stages: a line's opening, with its clause if it begins one; its frames; None."""
+"""What passes between the stages for each line: its clause or an empty string, its frames, then None."""
 
 
 class OrpheusVoice:
     def __init__(self, backbone: Backbone, codec: Snac, notify: Notify) -> None:
-        self.pace = Pace("Orpheus", "tts.device", FRAME_SECONDS, notify)
+        self.meter = SpeedMeter("Orpheus", "tts.device", FRAME_SECONDS, notify)
         self._backbone = backbone
         self._codec = codec
 
@@ -49,7 +49,7 @@ class OrpheusVoice:
         return self.speak_with(self._backbone, clauses, deadline)
 
     def as_voice(self, name: str) -> Voice:
-        return _Named(self, self._backbone.as_voice(name))
+        return _NamedVoice(self, self._backbone.as_voice(name))
 
     def speak_with(self, backbone: Backbone, clauses: Flow[str], deadline: Deadline) -> Flow[Speech]:
         runaways: set[str] = set()
@@ -57,7 +57,7 @@ class OrpheusVoice:
         return frames.through(partial(self._decode, deadline, runaways), SPEECH_BOUND)
 
     async def warm_up(self) -> None:
-        """Also measures the speed, so that even the first reply is gathered if it has to be."""
+        """Also measures the speed, so that even the first reply is buffered if it has to be."""
         async with aclosing(self._timed_frames(self._backbone, "Hello there.", Deadline.now())) as stream:
             frames = [frame for _ in range(CONTEXT_FRAMES + 2) if (frame := await anext(stream, None))]
         if frames:
@@ -76,7 +76,7 @@ class OrpheusVoice:
                         trace("orpheus", codes=frame)
                         note_progress()
                         yield frame
-                if made == most_frames(part):
+                if made == max_frames(part):
                     runaways.add(clause)
                 yield None
 
@@ -91,51 +91,51 @@ class OrpheusVoice:
             async for frame in frames:
                 if asked is not None:
                     timed, waited = timed + 1, waited + clock() - asked
-                self.pace.note(timed, waited)
+                self.meter.record(timed, waited)
                 yield frame
                 asked = clock()
 
     async def _decode(
         self, deadline: Deadline, runaways: set[str], steps: AsyncIterator[Step]
     ) -> AsyncIterator[Speech]:
-        runs_dry, clause = Deadline.now(), ""
+        buffered_until, clause = Deadline.now(), ""
         async for opening in steps:
-            text, gathered = str(opening), silence(0)
+            text, buffered = str(opening), silence(0)
             clause = text or clause
-            async for samples in _without_leading_silence(self._line_audio(steps, runs_dry, deadline)):
-                gathered = np.concatenate([gathered, samples])
-                if self.pace.keeps_up or len(gathered) >= MAX_GATHERED_SECONDS * RATE:
-                    runs_dry.extend(len(gathered) / RATE)
-                    yield Speech(Audio(gathered, RATE), text, cut_short=clause in runaways)
-                    text, gathered = "", silence(0)
-            if text or len(gathered):
-                runs_dry.extend(len(gathered) / RATE)
-                yield Speech(Audio(gathered, RATE), text, cut_short=clause in runaways)
+            async for samples in _without_leading_silence(self._line_audio(steps, buffered_until, deadline)):
+                buffered = np.concatenate([buffered, samples])
+                if self.meter.keeps_up or len(buffered) >= MAX_BUFFERED_SECONDS * RATE:
+                    buffered_until.extend(len(buffered) / RATE)
+                    yield Speech(Audio(buffered, RATE), text, cut_short=clause in runaways)
+                    text, buffered = "", silence(0)
+            if text or len(buffered):
+                buffered_until.extend(len(buffered) / RATE)
+                yield Speech(Audio(buffered, RATE), text, cut_short=clause in runaways)
 
     async def _line_audio(
-        self, steps: AsyncIterator[Step], runs_dry: Deadline, deadline: Deadline
+        self, steps: AsyncIterator[Step], buffered_until: Deadline, deadline: Deadline
     ) -> AsyncIterator[Samples]:
         frames: list[Frame] = []
         before = 0
         while isinstance(frame := await anext(steps), tuple):
             frames.append(frame)
-            if len(frames) - before - CONTEXT_FRAMES >= self._window(runs_dry):
+            if len(frames) - before - CONTEXT_FRAMES >= self._window(buffered_until):
                 yield await self._codec.decode(Window(frames, before, CONTEXT_FRAMES), deadline)
                 frames = frames[-2 * CONTEXT_FRAMES :]
                 before = len(frames) - CONTEXT_FRAMES
         if frames:
             yield await self._codec.decode(Window(frames, before, 0), deadline)
 
-    def _window(self, runs_dry: Deadline) -> int:
-        """A long window wastes less on context, but must be written before the audio in hand runs out."""
-        if not self.pace.keeps_up:
+    def _window(self, buffered_until: Deadline) -> int:
+        """A long window wastes less on context, but must be written before the buffered audio runs out."""
+        if not self.meter.keeps_up:
             return WINDOWS[-1]
-        in_hand = (runs_dry.at - asyncio.get_running_loop().time()) / FRAME_SECONDS
-        return max((size for size in WINDOWS if size <= in_hand), default=1)
+        frames_buffered = (buffered_until.at - asyncio.get_running_loop().time()) / FRAME_SECONDS
+        return max((size for size in WINDOWS if size <= frames_buffered), default=1)
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedVoice:
     voice: OrpheusVoice
     backbone: Backbone
 

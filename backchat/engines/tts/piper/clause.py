@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, silence
-from backchat.engines.tts.piper.network import Network, Run
+from backchat.engines.tts.piper.network import Network, RunOptions
 from backchat.engines.tts.piper.phonemes import Phonemiser
 from backchat.pipeline.voice.lexicon import MARK, Respelling
 from backchat.pipeline.voice.speech import Speech, spread_words
@@ -21,15 +21,15 @@ PAUSE_AFTER_SENTENCE = 0.25
 PAUSE_AFTER_COMMA = 0.15
 PAUSE_AFTER_CUT = 0.03
 # The pitch falls at the end of whatever Piper is given, comma or not. So a clause that is cut from a longer
-# sentence gets another syllable, which is dropped again before its "t".
-GOING_ON = " tˈuː"
+# sentence gets a dummy syllable, which is dropped again before its "t".
+DUMMY_SYLLABLE = " tˈuː"
 FADE = 0.015
 # The last piece must hold the end of the last word, for the silence after that to be cut.
 SHORTEST_LAST_PIECE = 0.4
 
 
 class Clause:
-    """Making one runs the model, and so does `next_piece`, which changes nothing if it is broken off."""
+    """The constructor and `next_piece` both run the model. A preempted `next_piece` changes nothing."""
 
     def __init__(
         self,
@@ -38,14 +38,14 @@ class Clause:
         network: Network,
         speed: float,
         speaker: int | None,
-        run: Run = None,
+        run: RunOptions = None,
     ) -> None:
         self._respelling = respelling
         self._phonemiser = phonemiser
         self._network = network
         self._made = 0
         self._gain = GAIN
-        self._promised = 0
+        self._timed_until = 0
         """The sample up to which the timings on the first piece reach."""
         self.is_whole = False
 
@@ -57,15 +57,15 @@ class Clause:
         self._phonemes = phonemes = phonemiser.phonemes(text, respelling.sounds)
         if not phonemes:
             return
-        ids = phonemiser.ids(phonemes + phonemiser.known(GOING_ON) * is_cut)
-        self._sketch = network.sketch(ids, speed, speaker, run)
+        ids = phonemiser.ids(phonemes + phonemiser.known(DUMMY_SYLLABLE) * is_cut)
+        self._encoded = network.encode(ids, speed, speaker, run)
         # The ids are: begin, pad, then each phoneme and a pad, then end.
-        lengths, own = self._sketch.lengths, 2 * len(phonemes) + 3
-        self._has_tail = is_cut and len(lengths) > own
-        self._end = int(lengths[: own - 1].sum()) if self._has_tail else self._sketch.size
-        self._edges = np.cumsum(lengths[:own])[1::2] if self._has_tail or len(lengths) == own else None
+        lengths, own = self._encoded.lengths, 2 * len(phonemes) + 3
+        self._has_dummy = is_cut and len(lengths) > own
+        self._end = int(lengths[: own - 1].sum()) if self._has_dummy else self._encoded.size
+        self._edges = np.cumsum(lengths[:own])[1::2] if self._has_dummy or len(lengths) == own else None
 
-    def next_piece(self, seconds: float, run: Run = None) -> Speech:
+    def next_piece(self, seconds: float, run: RunOptions = None) -> Speech:
         """About so many seconds more. The first piece has the text and the timings of them all."""
         if not self._phonemes:
             self.is_whole = True
@@ -73,16 +73,16 @@ class Clause:
         start = self._made
         is_last = (self._end - start) / self._network.rate < seconds + SHORTEST_LAST_PIECE
         stop = self._end if is_last else start + self._samples_in(seconds)
-        samples, gain = self._levelled(self._network.sound(self._sketch, start, stop, run))
-        if is_last and self._has_tail:
+        samples, gain = self._levelled(self._network.vocode(self._encoded, start, stop, run))
+        if is_last and self._has_dummy:
             fading = samples[-self._samples_in(FADE) :]
             fading *= np.linspace(1, 0, len(fading), dtype=np.float32)
         first, last = self._audible_span(samples)
         if not start and not is_last and (not last or 2 * first > stop):
-            return self.next_piece(2 * seconds, run)  # too little would be left to play meanwhile
+            return self.next_piece(2 * seconds, run)  # mostly silence: too short to cover the next piece
         self._made, self._gain, self.is_whole = stop, gain, is_last
         if is_last:
-            last = max(last, self._promised - start - self._pause)
+            last = max(last, self._timed_until - start - self._pause)
             samples = np.concatenate([samples[:last], silence(self._pause)])
         speech = Speech(Audio(samples[0 if start else first :], self._network.rate))
         return speech if start else self._with_timings(speech, first, last if is_last else self._spoken_end())
@@ -100,13 +100,13 @@ class Clause:
         return (max(0, int(loud[0]) - margin), int(loud[-1]) + 2 * margin) if len(loud) else (0, 0)
 
     def _spoken_end(self) -> int:
-        """Before any closing mark, whose silence will be cut."""
+        """The sample at which the last word ends. The silence of any closing mark comes after it."""
         letters = [index for index, phoneme in enumerate(self._phonemes) if phoneme.isalpha()]
         return self._end if self._edges is None or not letters else int(self._edges[letters[-1] + 1])
 
     def _with_timings(self, speech: Speech, first: int, last: int) -> Speech:
         respelling, rate = self._respelling, self._network.rate
-        self._promised = last
+        self._timed_until = last
         if self._edges is None:
             words = spread_words(respelling.written, (last - first) / rate)
             return replace(speech, text=respelling.written, words=words)

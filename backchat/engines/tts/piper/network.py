@@ -18,11 +18,11 @@ from backchat.pipeline.scheduling.worker import Preempted
 CONTEXT_FRAMES = 13
 """How far, each way, a frame's sound depends on its neighbours. It is 10 in all but the `high` voices."""
 
-Run: TypeAlias = onnxruntime.RunOptions | None
+RunOptions: TypeAlias = onnxruntime.RunOptions | None
 
 
 @dataclass(frozen=True)
-class Sketch:
+class ClauseFrames:
     frames: Samples
     """The sound itself, from a model that has no separate vocoder."""
     size: int
@@ -43,7 +43,9 @@ class Network:
         has_vocoder = (folder / VOCODER).exists()
         self._vocoder = open_session(folder / VOCODER, threads, share_memory=True) if has_vocoder else None
 
-    def sketch(self, ids: list[int], speed: float, speaker: int | None, run: Run = None) -> Sketch:
+    def encode(
+        self, ids: list[int], speed: float, speaker: int | None, run: RunOptions = None
+    ) -> ClauseFrames:
         config = self._config
         scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
         inputs = {
@@ -55,21 +57,21 @@ class Network:
         chosen = {"sid": np.array([number], np.int64)} if config.num_speakers > 1 else {}
         frames, lengths, *_ = _run(self.session, inputs | chosen, run)
         size = frames.shape[-1] * (config.hop_length if self._vocoder else 1)
-        return Sketch(frames, size, (lengths.ravel() * config.hop_length).astype(np.int64), chosen)
+        return ClauseFrames(frames, size, (lengths.ravel() * config.hop_length).astype(np.int64), chosen)
 
-    def sound(self, sketch: Sketch, start: int, stop: int, run: Run = None) -> Samples:
+    def vocode(self, encoded: ClauseFrames, start: int, stop: int, run: RunOptions = None) -> Samples:
         if self._vocoder is None:
-            return sketch.frames.ravel()[start:stop]
+            return encoded.frames.ravel()[start:stop]
         hop = self._config.hop_length
         first = max(0, start // hop - CONTEXT_FRAMES)
-        frames = sketch.frames[..., first : -(-stop // hop) + CONTEXT_FRAMES]
+        frames = encoded.frames[..., first : -(-stop // hop) + CONTEXT_FRAMES]
         began = time.perf_counter()
-        [samples] = _run(self._vocoder, {self._vocoder.get_inputs()[0].name: frames} | sketch.speaker, run)
+        [samples] = _run(self._vocoder, {self._vocoder.get_inputs()[0].name: frames} | encoded.speaker, run)
         self.vocoder_speed = max(self.vocoder_speed, samples.size / self.rate / (time.perf_counter() - began))
         return samples.ravel()[start - first * hop : stop - first * hop]
 
 
-def _run(session: onnxruntime.InferenceSession, inputs: dict[str, Any], run: Run) -> list[Samples]:
+def _run(session: onnxruntime.InferenceSession, inputs: dict[str, Any], run: RunOptions) -> list[Samples]:
     try:
         return list(session.run(None, inputs, run))
     except Exception as error:  # onnxruntime's exceptions share no base class

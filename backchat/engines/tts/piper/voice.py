@@ -13,7 +13,7 @@ from piper import PhonemeType, PiperConfig, PiperVoice
 
 from backchat.engines.tts.piper.clause import Clause
 from backchat.engines.tts.piper.files import CONFIG, name_of_voice
-from backchat.engines.tts.piper.network import Network, Run
+from backchat.engines.tts.piper.network import Network, RunOptions
 from backchat.engines.tts.piper.phonemes import Phonemiser
 from backchat.errors import InputError
 from backchat.pipeline.graph import Flow
@@ -90,13 +90,13 @@ class Piper:
         self._worker.close()
 
     def _clause(
-        self, text: str, speed: float, speaker: int | None, lexicon: Lexicon, run: Run = None
+        self, text: str, speed: float, speaker: int | None, lexicon: Lexicon, run: RunOptions = None
     ) -> Clause:
         respelling = lexicon.respell(text, ipa=self._config.phoneme_type == PhonemeType.ESPEAK)
         speed = min(max(self._speed * speed, SLOWEST), FASTEST)
         return Clause(respelling, self._phonemiser, self._network, speed, speaker, run)
 
-    async def _run(self, work: Callable[[Run], T], deadline: Deadline) -> T:
+    async def _run(self, work: Callable[[RunOptions], T], deadline: Deadline) -> T:
         def prepare() -> PreemptibleCall[T]:
             run = onnxruntime.RunOptions()
             run.log_severity_level = 4  # being stopped is no error

@@ -1,13 +1,13 @@
-"""Whether a voice that writes its audio frame by frame keeps up with the loudspeaker."""
+"""Measures whether a voice that writes its audio frame by frame keeps up with the loudspeaker."""
 
 import math
 
 from backchat.errors import Notify
 
-FEWEST_TIMED_FRAMES = 3
+MIN_TIMED_FRAMES = 3
 
 
-class Pace:
+class SpeedMeter:
     def __init__(self, voice: str, gpu_settings: str, frame_seconds: float, notify: Notify) -> None:
         self.speed = math.inf
         """Seconds of speech made per second, as last measured."""
@@ -23,11 +23,11 @@ class Pace:
 
     @property
     def keeps_up(self) -> bool:
-        """If not, a line is gathered before it plays, so that the pauses fall between clauses."""
+        """If not, a line is buffered before it plays, so that the pauses fall between clauses."""
         return self.speed >= 1
 
-    def note(self, frames: int, seconds: float) -> None:
-        if frames < FEWEST_TIMED_FRAMES:
+    def record(self, frames: int, seconds: float) -> None:
+        if frames < MIN_TIMED_FRAMES:
             return
         self.speed = frames * self._frame_seconds / max(seconds, 1e-6)
         if not self.keeps_up and not self._warned:

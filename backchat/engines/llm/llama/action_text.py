@@ -1,4 +1,4 @@
-"""How actions, calls and results are put into words for a model that has only text."""
+"""Renders actions, calls and results as prompt text and grammars, for a model with no tool API."""
 
 import json
 from collections.abc import Sequence
