@@ -79,5 +79,8 @@ def test_the_checks_find_what_is_broken(tmp_path):
         "`tests/conftest.py` `pytest tests/gone.py` `agent/gone.py` `owner/name`\n"
         "```\n# Gone\n[in code](code.md)\n```\n"
     )
-    assert [(path.name, anchor) for path, anchor in broken_links(page)] == [("page.md", "gone"), ("gone.md", "")]
+    assert [(path.name, anchor) for path, anchor in broken_links(page)] == [
+        ("page.md", "gone"),
+        ("gone.md", ""),
+    ]
     assert missing_paths(page) == ["tests/gone.py", "agent/gone.py"]
