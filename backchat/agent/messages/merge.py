@@ -1,4 +1,4 @@
-"""Joins what two conversations have made of one character's memory, so that neither loses a turn."""
+"""A three-way merge of one character's memory, so that two sessions that write it lose no turn."""
 
 import uuid
 from dataclasses import replace

@@ -6,7 +6,7 @@ from typing import Literal
 from backchat.pipeline.chat import PLAIN, GenerationOptions
 
 Medium = Literal["speech", "captions", "text"]
-"""A reply is spoken; or cut into the clauses that would be spoken; or passed on just as the LLM wrote it."""
+"""`captions` are the clauses that would be spoken, and `text` is the LLM's output unchanged."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,6 @@ class Persona:
     medium: Medium = "speech"
     options: GenerationOptions = PLAIN
     awaits_results: bool = False
-    """Whether every action is sure to get a result, which the conversation then waits for."""
+    """Whether every action gets a result, so that the session can wait for it before it ends."""
     background: bool = False
-    """Whether what it says to no player gives way to all other work."""
+    """Whether its replies to no player have background priority for the models."""

@@ -12,8 +12,6 @@ _NO_QUOTES = str.maketrans('"“”', "'''")
 
 @dataclass(frozen=True)
 class Prompt:
-    """A snapshot of a history."""
-
     instructions: str
     entries: tuple[Entry, ...]
     summary: str = ""
@@ -27,8 +25,8 @@ class Prompt:
         for entry in self.entries:
             last = messages[-1]
             if entry.call:
-                doer = messages.pop() if last.role == "assistant" else Message("assistant", "")
-                messages.append(replace(doer, calls=(*doer.calls, entry.call)))
+                caller = messages.pop() if last.role == "assistant" else Message("assistant", "")
+                messages.append(replace(caller, calls=(*caller.calls, entry.call)))
             elif not entry.text:
                 continue
             elif entry.kind == "reply":
@@ -40,7 +38,7 @@ class Prompt:
         return messages
 
     def answering(self, trigger: Entry | None) -> "Prompt":
-        """The prompt of a reply. An LLM needs something to answer, if only a silence."""
+        """The prompt for a reply. If nothing calls for an answer, "..." stands for the player's silence."""
         prompt = replace(self, entries=(*self.entries, trigger)) if trigger else self
         last = prompt.messages[-1]
         return prompt if last.role == "user" or last.calls else prompt.answering(Entry("line", "..."))
@@ -62,7 +60,7 @@ class Prompt:
 
 
 def as_line(entry: Entry, with_speaker: bool = True) -> str:
-    """One line, which nothing that a player says can end, or pass off as the game's."""
+    """An entry as one line, escaped so that a player's words cannot pose as a note or another speaker."""
     text = " ".join(entry.text.split()).translate(_NO_BRACKETS)
     if entry.kind == "note":
         return f"[{text}]"

@@ -58,14 +58,14 @@ class CommandQueue:
                 self.schedule(apply, Ordering([*members, *self._query.scene(scene)], scene))
             case commands.CloseScene(scene):
                 self.schedule(apply, Ordering(self._query.scene(scene), scene))
-            case commands.OpenMicrophone(name, character=new):
-                old = self._inputs[name].character
-                self.schedule(apply, Ordering([old, new], microphone=name, awaits_turns=new != old))
-                self._inputs[name].character = new
+            case commands.OpenMicrophone(name, character=character):
+                if character != self._inputs[name].character:
+                    # A step of its own, so that the old character never waits for the new one.
+                    self.schedule(lambda: None, self._leaving(name))
+                    self._inputs[name].character = character
+                self.schedule(apply, Ordering([character], microphone=name))
             case commands.CloseMicrophone(name):
-                self.schedule(
-                    apply, Ordering([self._inputs[name].character], microphone=name, awaits_turns=True)
-                )
+                self.schedule(apply, self._leaving(name))
                 del self._inputs[name]
             case commands.EndTurn(name) | commands.AbandonTurn(name):
                 ordering = Ordering([self._inputs[name].character], microphone=name, flushes=True)
@@ -88,17 +88,17 @@ class CommandQueue:
         if self._runner.over.done():
             return
         lanes, ended = self._lanes(ordering), asyncio.Event()
-        earlier = {self._last_in_lane[lane] for lane in lanes if lane in self._last_in_lane}
         must_wait = self._must_wait(ordering)
-        if (work := self._run_after(earlier, step) if must_wait else step()) is None:
+        if must_wait:
+            earlier = {self._last_in_lane[lane] for lane in lanes if lane in self._last_in_lane}
+            for name, heard in self._mark_audio(ordering, ended).items():
+                earlier.add(self._runner.spawn(self._heard(name, heard, ordering.awaits_turns)))
+            work = self._run_after(earlier, step)
+        elif rest := step():
+            self._mark_audio(ordering, ended)
+            work = rest
+        else:
             return
-        for name, source in self._inputs_in(lanes).items():
-            is_own = name == ordering.microphone
-            flush = is_own and ordering.flushes
-            holds = is_own or (ordering.holds_audio and source.character in ordering.characters)
-            reached = source.queue.mark(ended if holds else None, flush) if source.queue else None
-            if must_wait:
-                earlier.add(self._runner.spawn(self._heard(name, reached, ordering.awaits_turns)))
         task, size = self._runner.spawn(work), max(ordering.size, MIN_STEP_BYTES)
         silenced = ordering.characters if ordering.silences and must_wait else ()
 
@@ -137,6 +137,10 @@ class CommandQueue:
         self._runner.apply(command)
         return self._runner.turn_decided(command.microphone)
 
+    def _leaving(self, microphone: str) -> Ordering:
+        """A microphone leaves its character only after a turn that it has ended is committed."""
+        return Ordering([self._inputs[microphone].character], microphone=microphone, awaits_turns=True)
+
     def _all_characters(self) -> list[str]:
         """The open ones, and those that a queued command may yet open."""
         queued = (name for kind, name in self._last_in_lane if kind == "character")
@@ -166,6 +170,16 @@ class CommandQueue:
             if ordering.awaits_turns and self._query.is_turn_undecided(name):
                 return True
         return not lanes.isdisjoint(self._last_in_lane)
+
+    def _mark_audio(self, ordering: Ordering, ended: asyncio.Event) -> dict[str, asyncio.Event | None]:
+        """Put the step's place in each microphone's audio. Each event is set when that place is reached."""
+        marks: dict[str, asyncio.Event | None] = {}
+        for name, source in self._inputs_in(self._lanes(ordering)).items():
+            is_own = name == ordering.microphone
+            holds = is_own or (ordering.holds_audio and source.character in ordering.characters)
+            flush = is_own and ordering.flushes
+            marks[name] = source.queue.mark(ended if holds else None, flush) if source.queue else None
+        return marks
 
     async def _heard(self, microphone: str, reached: asyncio.Event | None, awaits_turn: bool) -> None:
         if reached:

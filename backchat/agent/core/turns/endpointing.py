@@ -1,4 +1,4 @@
-"""What a transcript, and the turn model's opinion, say about whether the speaker has finished."""
+"""Endpointing: judges from a transcript and the models' scores whether the speaker has finished."""
 
 import math
 import tomllib
@@ -23,7 +23,7 @@ PRIOR, STOP_WEIGHT, COMMA_WEIGHT, MARK_WEIGHT, TURN_MODEL_WEIGHT = 1.85, 1.15, -
 FITTED_LANGUAGE = "en"
 SURE = 1.8
 DOUBTS = {-4.0: 1.0, -2.0: 0.65, 0.0: 0.56, 1.0: 0.45, SURE: 0.08, 2.8: 0.0}
-"""The doubt at some of those odds."""
+"""`doubt` at some of those log-odds. It is interpolated between them."""
 # Whisper puts a question mark after "Can you recommend" too, but seldom after a longer beginning.
 LONG_QUESTION = 6
 
@@ -77,7 +77,7 @@ class EndpointingRules:
         return len(words) <= 3 and set(words) <= self.fillers | self.backchannels
 
     def is_unfinished(self, text: str) -> bool:
-        """Whether the words themselves promise more."""
+        """Whether the words alone show that more is coming."""
         words = words_of(text)
         if not words:
             return False
@@ -92,7 +92,7 @@ class EndpointingRules:
 
     def is_worth_scoring(self, text: str) -> bool:
         is_long_question = self._is_whole_question(text) and len(split_words(text)) >= LONG_QUESTION
-        # Of "Yes." or "What?" an LLM knows no more than the recogniser did.
+        # On "Yes." or "What?" the LLM's score adds nothing to the recogniser's punctuation.
         is_one_word = len(split_words(text)) == 1 and bool(_STOPS.search(text))
         is_short_question = len(split_words(text)) <= 2 and bool(_ASKS.search(text))
         is_settled = self.is_unfinished(text) or is_long_question or is_one_word or is_short_question
@@ -132,7 +132,7 @@ class EndpointingRules:
         return row[1] if turn_score is None else row[0] if turn_score >= 0.5 else row[2]
 
     def _is_whole_question(self, text: str) -> bool:
-        """Not "What?" or "Can you?": that is also how Whisper writes the beginning of one."""
+        """ "What?" and "Can you?" do not count, since Whisper also writes the start of a question so."""
         return bool(_ASKS.search(text)) and len(split_words(text)) >= 3 and not self._ends_weakly(text)
 
     def _ends_weakly(self, text: str) -> bool:

@@ -160,6 +160,17 @@ async def test_speech_to_a_character_that_is_still_opening_waits_for_it():
 
 
 @in_virtual_time
+async def test_a_microphone_that_turns_to_an_opening_character_does_not_hold_up_the_last_one():
+    async with tavern(SlowStore(read_seconds=5)) as g:
+        await listen(g)
+        await g.send("npc.open", npc="cook", world="w")
+        await press_and_say(g, "Any soup?", "cook")
+        await g.ask("npc.speak", "reply.done", npc="smith", text="Farewell.")
+        assert len(g.all("npc.ready")) == 1
+        assert (await g.next("user.turn"))["npc"] == "cook"
+
+
+@in_virtual_time
 async def test_messages_behind_an_opening_that_fails_are_each_refused():
     async with tavern(SlowStore(read_seconds=60)) as g:
         await g.send("npc.open", npc="cook", world="w", id="open")
@@ -328,5 +339,68 @@ def test_any_commands_delays_and_disconnects_come_to_the_same_as_one_at_a_time(e
     @given(SCRIPTS, DELAYS, DELAYS, st.just(0) | DELAYS)
     def check(script, recognition, read_seconds, write_seconds):
         check_a_script(script, recognition, read_seconds, write_seconds)
+
+    check()
+
+
+_NPC, _STREAM = st.sampled_from(NPCS), st.integers(0, 1)
+SOUNDS = st.tuples(
+    _STREAM,
+    st.sampled_from(["How are you?", "Take me to the", "I like it.", "uh-huh", "Break."]),
+    st.sampled_from([0, 0.3, 2]),
+    st.booleans(),
+)
+MESSAGES = st.one_of(
+    st.fixed_dictionaries({"type": st.just("player.listen"), "npc": _NPC, "stream": _STREAM, "sample_rate": st.just(16000), "push_to_talk": st.booleans(), "player": st.sampled_from("ab")}),
+    st.fixed_dictionaries({"type": st.sampled_from(["player.done", "player.leave"]), "stream": _STREAM}),
+    st.fixed_dictionaries({"type": st.sampled_from(["npc.open", "npc.close", "npc.stop", "npc.pause", "npc.resume"]), "npc": _NPC}),
+    st.fixed_dictionaries({"type": st.sampled_from(["player.say", "npc.prompt", "npc.context"]), "npc": _NPC, "text": st.just("Hello.")}),
+    st.sampled_from([{"type": "scene.open", "scene": "s", "npcs": NPCS, "turns": 2}, {"type": "scene.close", "scene": "s"}]),
+)  # fmt: skip
+
+
+class FailingRecogniser(fakes.Recogniser):
+    async def transcribe(self, samples, hints, deadline):
+        if "Break." in (text := await super().transcribe(samples, hints, deadline)):
+            raise RuntimeError("it broke")
+        return text
+
+
+@in_virtual_time
+async def check_that_it_comes_to_rest(script, recognition, read_seconds):
+    store = SlowStore(read_seconds)
+    models = {"recogniser": FailingRecogniser(recognition), "turn_model": fakes.TurnModel(0.9)}
+    async with fake_server(services=lambda _: {"store": store}, **models) as server, game(server.url) as g:
+        await g.send("session.open", world="w")
+        for stream, npc in enumerate(NPCS):
+            await g.send("npc.open", npc=npc)
+            await listen(g, npc, stream, push_to_talk=False)
+        for step in script:
+            if isinstance(step, dict):
+                await g.socket.send(json.dumps(step))
+            else:
+                stream, words, quiet, live = step
+                await g.speak(stream, sound_of(words), quiet, live)
+        for stream in range(2):
+            await g.send("player.leave", stream=stream)
+        await g.send("npc.stop")
+        for npc in NPCS:
+            await g.send("npc.open", npc=npc)
+        for npc in NPCS:
+            await g.send("npc.speak", npc=npc, text="Last.", id="last")
+            assert (await g.next("reply.done", npc=npc, id="last"))["heard"] == "Last."
+    assert {sent["reply"] for sent in g.all("reply.started")} <= {
+        sent["reply"] for sent in g.all("reply.done")
+    }
+
+
+@pytest.mark.parametrize(
+    "examples", [40, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
+def test_no_mix_of_open_microphones_scenes_and_failures_blocks_the_queue(examples):
+    @settings(max_examples=examples)
+    @given(st.lists(SOUNDS | MESSAGES, min_size=4, max_size=16), DELAYS, DELAYS)
+    def check(script, recognition, read_seconds):
+        check_that_it_comes_to_rest(script, recognition, read_seconds)
 
     check()
