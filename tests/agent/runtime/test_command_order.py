@@ -98,7 +98,6 @@ async def test_a_stop_just_after_a_turn_keeps_its_words_and_nothing_is_said(npc,
 @in_virtual_time
 async def test_a_stop_that_has_to_wait_silences_at_once():
     async with tavern(SlowStore(), world="w") as g:
-        await g.open("cook")
         await g.ask("npc.speak", "reply.started", npc="smith", text=MONTHS)
         await g.send("npc.speak", npc="smith", text="Waiting.")
         await listen(g, push_to_talk=True)
@@ -110,6 +109,19 @@ async def test_a_stop_that_has_to_wait_silences_at_once():
         await asyncio.sleep(5)
     assert max(t for t, sent in g.log if isinstance(sent, tuple)) <= stopped_at
     assert [done["interrupted"] for done in g.all("reply.done")] == [True] * 3
+
+
+@pytest.mark.parametrize("silencer", ["npc.stop", "npc.pause"])
+@in_virtual_time
+async def test_a_reply_that_begins_while_a_stop_waits_its_place_says_nothing(silencer):
+    async with tavern(recognition=2) as g:
+        await g.open(text_only=True)  # which speech does not pause
+        await press_and_say(g, "First.")
+        await g.send("npc.resume")
+        await press_and_say(g, "Second.")
+        await g.send(silencer)
+        await asyncio.sleep(10)
+    assert len(g.all("user.turn")) == 2 and not g.all("reply.text")
 
 
 @pytest.mark.parametrize("resumable", [False, True])
