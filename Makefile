@@ -84,7 +84,7 @@ portaudio:
 	@scripts/system-packages libportaudio2
 
 test-packages:
-	@scripts/system-packages libportaudio2 libasound2-plugins pulseaudio pulseaudio-utils pocketsphinx-testdata chromium postgresql
+	@scripts/system-packages libportaudio2 libasound2-plugins pulseaudio pulseaudio-utils pocketsphinx-testdata chromium postgresql espeak-ng
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "backchat needs Python 3.11 or later: pass PYTHON=python3.11")'

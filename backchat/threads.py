@@ -3,10 +3,17 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+class AbandoningExecutor(ThreadPoolExecutor):
+    """Lets an event loop close while a custom engine is stuck inside `asyncio.to_thread`."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)
 
 
 async def in_thread(call: Callable[[], T], discard: Callable[[T], object] | None = None) -> T:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from dataclasses import asdict
 from pathlib import Path
 
-from backchat.cli.caller import Result, phone, read_script, rotated, summarise
+from backchat.cli.caller import TurnResult, read_script, rotated, run_call, summarise
 
 
 async def main() -> None:
@@ -22,9 +22,9 @@ async def main() -> None:
     args = parser.parse_args()
     turns = read_script(args.script)
 
-    def call_from(seed: int) -> Awaitable[list[Result]]:
+    def call_from(seed: int) -> Awaitable[list[TurnResult]]:
         own = rotated(turns, seed)[: args.turns]
-        return phone(args.url, args.wire, own, args.script.parent, seed, args.save)
+        return run_call(args.url, args.wire, own, args.script.parent, seed, args.save)
 
     calls = await asyncio.gather(*map(call_from, range(args.callers)))
     results = [result for call in calls for result in call]

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from backchat.cli.caller import Result, Turn, phone, read_script, summarise
+from backchat.cli.caller import ScriptedTurn, TurnResult, read_script, run_call, summarise
 from benchmarks import contenders, turn_set, word_errors
 
 # Pipecat never shortens its prompt, so both get a fresh conversation this often.
@@ -76,7 +76,7 @@ def rows(figures: Figures) -> Iterator[Row]:
         )
 
 
-def figures_of(results: Sequence[Result]) -> Figures:
+def figures_of(results: Sequence[TurnResult]) -> Figures:
     return summarise(list(results)) | {
         "pause_cut_ins": sum(result.cut_in and result.hesitant for result in results),
         "other_cut_ins": sum(result.cut_in and not result.hesitant for result in results),
@@ -84,16 +84,16 @@ def figures_of(results: Sequence[Result]) -> Figures:
 
 
 def measure(
-    script: Path, turns: list[Turn], only: str | None, crowd: bool
-) -> tuple[Figures, dict[str, list[Result]]]:
+    script: Path, turns: list[ScriptedTurn], only: str | None, crowd: bool
+) -> tuple[Figures, dict[str, list[TurnResult]]]:
     models, folder = contenders.Models.fetch(), script.parent
     calls = [turns[at : at + TURNS_PER_CALL] for at in range(0, len(turns), TURNS_PER_CALL)]
-    results: dict[str, list[Result]] = {}
+    results: dict[str, list[TurnResult]] = {}
 
     def run_calls(name: str, url: str, wire: str, seeds: Sequence[int]) -> None:
-        async def together() -> list[list[Result]]:
+        async def together() -> list[list[TurnResult]]:
             return await asyncio.gather(
-                *(phone(url, wire, calls[seed % len(calls)], folder, seed) for seed in seeds)
+                *(run_call(url, wire, calls[seed % len(calls)], folder, seed) for seed in seeds)
             )
 
         for call in asyncio.run(together()):

@@ -16,7 +16,7 @@ import backchat
 import backchat.testing
 from backchat import events
 from backchat.agent.messages.observations import Observation
-from backchat.api.request import Options
+from backchat.api.request import GenerateKwargs
 from backchat.cli.app import app
 from backchat.config.loading import given_in
 from backchat.recording.tags import TAGS
@@ -281,7 +281,7 @@ def test_the_exported_names():
 def test_every_released_call_still_fits():
     current = {name: surface.parameters(attrgetter(name)(backchat)) for name in CALLS}
     assert only_broken({name: surface.broken_calls(CALLS[name], current[name]) for name in CALLS}) == {}
-    assert missing(GENERATION_OPTIONS, get_type_hints(Options)) == []
+    assert missing(GENERATION_OPTIONS, get_type_hints(GenerateKwargs)) == []
 
 
 def test_the_attributes_of_the_exported_classes():

@@ -11,9 +11,9 @@ from typing import Unpack
 
 from filelock import FileLock, Timeout
 
-from backchat.api.batch_files import RESULTS, Line, Result, Results, digest, read_batch
+from backchat.api.batch_files import RESULTS, BatchItem, BatchResult, BatchResults, digest, read_batch
 from backchat.api.llm import Writing
-from backchat.api.request import SAMPLING, Options, Request
+from backchat.api.request import SAMPLING, GenerateKwargs, GenerationRequest
 from backchat.assembly.loader import open_loader
 from backchat.audio_io.files import FILE_RATE
 from backchat.config.loading import for_batching, load_settings
@@ -32,7 +32,7 @@ class Baked:
     made: int = 0
     skipped: int = 0
     problems: dict[int, str] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
+    results: list[BatchResult] = field(default_factory=list)
     """Filled at the end, in the order of the batch."""
 
 
@@ -44,14 +44,14 @@ async def bake(
     audio: bool = False,
     on_progress: Callable[[Baked], None] = lambda _: None,
     on_notice: Callable[[str], None] | None = None,
-    **defaults: Unpack[Options],
+    **defaults: Unpack[GenerateKwargs],
 ) -> Baked:
     """Generate each line of a JSON Lines `file` into `folder`, skipping those that are there already.
 
     `defaults` apply to lines that do not give their own. A bad line does not stop the others.
     """
     settings = for_batching(settings or load_settings())
-    Request.checked({"prompt": "?", **defaults})  # one error, and not one for every line
+    GenerationRequest.checked({"prompt": "?", **defaults})  # one error, and not one for every line
     lines, problems = read_batch(Path(file), defaults)
     progress = Baked(len(lines) + len(problems), problems=problems)
     with _locked(Path(folder), Path(file)) as results:
@@ -63,13 +63,13 @@ async def bake(
             if waiting:
                 await runner.run(waiting, on_notice or logging.getLogger("backchat").warning)
         finally:
-            results.tidy([line.id for line in lines.values()])
+            results.compact([line.id for line in lines.values()])
     progress.results = [results.by_id[line.id] for n, line in lines.items() if n not in problems]
     return progress
 
 
 @contextmanager
-def _locked(folder: Path, file: Path) -> Iterator[Results]:
+def _locked(folder: Path, file: Path) -> Iterator[BatchResults]:
     if (folder / RESULTS).exists() and file.samefile(folder / RESULTS):
         raise InputError(f"the results would overwrite {file}: name another output folder")
     try:
@@ -80,14 +80,14 @@ def _locked(folder: Path, file: Path) -> Iterator[Results]:
     except OSError as error:
         raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from error
     with lock:
-        yield Results(folder)
+        yield BatchResults(folder)
 
 
 class _BatchRunner:
     def __init__(
         self,
         settings: Settings,
-        results: Results,
+        results: BatchResults,
         progress: Baked,
         report: Callable[[Baked], None],
         *,
@@ -99,14 +99,14 @@ class _BatchRunner:
         self._report = report
         self._audio = audio
 
-    def is_done(self, line: Line) -> bool:
+    def is_done(self, line: BatchItem) -> bool:
         if not (result := self._written(line)) or not self._audio:
             return bool(result)
         return (
             result.get("spoken") == self._audio_digest(line) and self._results.audio_path(line.id).is_file()
         )
 
-    async def run(self, waiting: dict[int, Line], notify: Callable[[str], None]) -> None:
+    async def run(self, waiting: dict[int, BatchItem], notify: Callable[[str], None]) -> None:
         async with open_loader(self._settings, notify) as loader:
             plan = await (loader.budget("llm", "tts") if self._audio else loader.budget("llm"))
             model = await loader.text_model()
@@ -133,7 +133,7 @@ class _BatchRunner:
                     worker.cancel()
                 await asyncio.wait(workers)
 
-    async def _bake(self, line: Line, model: TextModel, voices: Voices | None) -> None:
+    async def _bake(self, line: BatchItem, model: TextModel, voices: Voices | None) -> None:
         voice = voices.get(line.voice) if voices else None
         if not (result := self._written(line)):
             generation = await Writing(model, self._settings, line).finish()
@@ -144,18 +144,18 @@ class _BatchRunner:
             name = self._results.audio_path(line.id).name
             self._results.add(result | {"audio": name, "spoken": self._audio_digest(line)})
 
-    def _written(self, line: Line) -> Result | None:
+    def _written(self, line: BatchItem) -> BatchResult | None:
         result = self._results.by_id.get(line.id)
         return result if result and result.get("asked") == self._text_digest(line) else None
 
-    def _text_digest(self, line: Line) -> str:
+    def _text_digest(self, line: BatchItem) -> str:
         """Changes with whatever would change the line's text."""
-        prompt = line.worded(self._settings)
+        prompt = line.to_prompt(self._settings)
         words = prompt if isinstance(prompt, str) else [(turn.role, turn.text) for turn in prompt]
         return digest(
             [words, line.stop, line.sampling(self._settings.llm).model_dump(include={*SAMPLING, "model"})]
         )
 
-    def _audio_digest(self, line: Line) -> str:
+    def _audio_digest(self, line: BatchItem) -> str:
         tts = self._settings.tts
         return digest([tts.engine, tts.model, line.voice or tts.voice, tts.speed, tts.seed])

@@ -13,17 +13,17 @@ from typing import Any
 from pathvalidate import is_valid_filename
 from pydantic import field_validator
 
-from backchat.api.request import Request
+from backchat.api.request import GenerationRequest
 from backchat.audio_io.audio import Audio
 from backchat.audio_io.files import AudioWriter
 from backchat.errors import InputError
 
 RESULTS = "results.jsonl"
 MAX_ID_BYTES = 120
-Result = dict[str, Any]
+BatchResult = dict[str, Any]
 
 
-class Line(Request):
+class BatchItem(GenerationRequest):
     id: str = ""
     voice: str | None = None
 
@@ -40,7 +40,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, Line], dict[int, str]]:
+def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, BatchItem], dict[int, str]]:
     """Return the valid items, and an error message for each invalid one, both by line number."""
     try:
         data = path.read_bytes()
@@ -48,7 +48,7 @@ def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, Line]
         raise InputError(f"cannot read the batch file {path}: {error.strerror}") from error
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8")
-    lines: dict[int, Line] = {}
+    lines: dict[int, BatchItem] = {}
     problems: dict[int, str] = {}
     owners: dict[str, int] = {}
     repeats = Counter[str]()
@@ -59,7 +59,7 @@ def read_batch(path: Path, defaults: Mapping[str, Any]) -> tuple[dict[int, Line]
             # The default id is a hash of the content, so that inserting a line does not invalidate the rest.
             repeats[name := digest(fields)] += 1
             default_id = name if repeats[name] == 1 else f"{name}-{repeats[name]}"
-            line = Line.checked({**defaults, "id": default_id, **fields})
+            line = BatchItem.checked({**defaults, "id": default_id, **fields})
             if (owner := owners.setdefault(line.id.casefold(), number)) != number:
                 raise InputError(f"line {owner} already has the id {line.id!r}")
             lines[number] = line
@@ -86,11 +86,11 @@ def _fields(raw: bytes) -> dict[str, Any] | None:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-class Results:
+class BatchResults:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._path = folder / RESULTS
-        self.by_id: dict[str, Result] = {}
+        self.by_id: dict[str, BatchResult] = {}
         saved = self._path.read_bytes().splitlines() if self._path.exists() else []
         for number, raw in enumerate(saved, 1):
             result = None
@@ -102,9 +102,9 @@ class Results:
                 raise InputError(
                     f"line {number} of {self._path} is no result: mend it, or name another folder"
                 )
-        self.tidy([])
+        self.compact([])
 
-    def add(self, result: Result) -> None:
+    def add(self, result: BatchResult) -> None:
         self.by_id[result["id"]] = result
         with self._path.open("ab") as file:
             file.write(_encoded(result))
@@ -118,7 +118,7 @@ class Results:
             write(audio.samples)
         temporary.replace(self.audio_path(name))
 
-    def tidy(self, order: Sequence[str]) -> None:
+    def compact(self, order: Sequence[str]) -> None:
         """Rewrite the file with one line per id: those in `order` first, then any no longer in the batch."""
         names = [name for name in dict.fromkeys([*order, *self.by_id]) if name in self.by_id]
         temporary = self._folder / f".{RESULTS}"
@@ -126,5 +126,5 @@ class Results:
         temporary.replace(self._path)
 
 
-def _encoded(result: Result) -> bytes:
+def _encoded(result: BatchResult) -> bytes:
     return json.dumps(result, ensure_ascii=False).encode(errors="replace") + b"\n"

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backchat.api.loaded import Loaded
-from backchat.api.request import Options, Request
-from backchat.api.stops import Stops
+from backchat.api.request import GenerateKwargs, GenerationRequest
+from backchat.api.stops import StopStrings
 from backchat.assembly.loader import Loader
 from backchat.config.loading import load_settings
 from backchat.config.settings import Settings
@@ -36,11 +36,11 @@ class Generation:
 class Writing:
     """`result` is whole once `pieces` has ended."""
 
-    def __init__(self, model: TextModel, settings: Settings, request: Request) -> None:
+    def __init__(self, model: TextModel, settings: Settings, request: GenerationRequest) -> None:
         self._model = model
-        self._prompt = request.worded(settings)
+        self._prompt = request.to_prompt(settings)
         self._sampling = request.sampling(settings.llm)
-        self._stops = Stops(request.stop)
+        self._stops = StopStrings(request.stop)
         self._usage = Usage()
         self._text = ""
 
@@ -52,7 +52,7 @@ class Writing:
                 elif isinstance(part, str) and (text := self._stops.feed(part)):
                     self._text += text
                     yield text
-                if self._stops.met:
+                if self._stops.matched:
                     return
         if rest := self._stops.rest():
             self._text += rest
@@ -74,7 +74,7 @@ class Writing:
             round(usage.generation_seconds * 1000, 3),
             round(speed, 2),
             usage.prompt_tokens,
-            "stop" if self._stops.met else "length" if usage.ran_out else "end",
+            "stop" if self._stops.matched else "length" if usage.ran_out else "end",
         )
 
 
@@ -93,11 +93,11 @@ class Llm(Loaded[TextModel]):
     async def _load(self, loader: Loader) -> TextModel:
         return await loader.text_model()
 
-    async def generate(self, prompt: Asked, **options: Unpack[Options]) -> Generation:
+    async def generate(self, prompt: Asked, **options: Unpack[GenerateKwargs]) -> Generation:
         """The whole text, with its timings."""
         return await Writing(self._models, self._settings, _request(prompt, options)).finish()
 
-    def stream(self, prompt: Asked, **options: Unpack[Options]) -> AsyncGenerator[str, None]:
+    def stream(self, prompt: Asked, **options: Unpack[GenerateKwargs]) -> AsyncGenerator[str, None]:
         """The text in pieces, written only a little ahead of the reader."""
         return Writing(self._models, self._settings, _request(prompt, options)).pieces()
 
@@ -106,8 +106,8 @@ class Llm(Loaded[TextModel]):
     ) -> NDArray[np.float32]:
         """The score of each token id as the prompt's next, before any penalty or temperature."""
         request = _request(prompt, {"system": system, "raw": raw})
-        return await self._models.logits(request.worded(self._settings))
+        return await self._models.logits(request.to_prompt(self._settings))
 
 
-def _request(prompt: Asked, options: Options) -> Request:
-    return Request.checked({"prompt" if isinstance(prompt, str) else "messages": prompt, **options})
+def _request(prompt: Asked, options: GenerateKwargs) -> GenerationRequest:
+    return GenerationRequest.checked({"prompt" if isinstance(prompt, str) else "messages": prompt, **options})

@@ -12,7 +12,7 @@ from backchat.pipeline.chat import Message, TextOrChat
 SAMPLING = {"seed", "temperature", "top_p", "top_k", "repetition_penalty", "max_tokens"}
 
 
-class Options(TypedDict, total=False):
+class GenerateKwargs(TypedDict, total=False):
     """Keyword options for generation. One that is omitted, or None, comes from the `llm` settings."""
 
     system: str | None
@@ -35,7 +35,7 @@ class _Turn(_Validated):
     content: str
 
 
-class Request(_Validated):
+class GenerationRequest(_Validated):
     prompt: str | None = None
     messages: tuple[_Turn, ...] = ()
     system: str | None = None
@@ -73,7 +73,7 @@ class Request(_Validated):
                 raise InputError(f"unknown key {key!r}.{suggest(key.lower(), cls.model_fields)}") from None
             raise InputError(f"wrong {key}: {reason}" if key else reason) from None
 
-    def worded(self, settings: Settings) -> TextOrChat:
+    def to_prompt(self, settings: Settings) -> TextOrChat:
         """Build the LLM's prompt.
 
         `agent.instructions` is used only if it was set explicitly, since its default is for a voice

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 
-class Stops:
+class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
-        self.met = False
+        self.matched = False
         self._strings = strings
         self._held = ""
 
@@ -14,7 +14,7 @@ class Stops:
         text = self._held + piece
         found = [(at + len(string), at) for string in self._strings if (at := text.find(string)) >= 0]
         if found:
-            self.met, self._held = True, ""
+            self.matched, self._held = True, ""
             return text[: min(found)[1]]
         partial_matches = (
             at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._strings)

@@ -221,10 +221,10 @@ def generate(
         raise InputError("give either a prompt or --batch FILE.jsonl")
     if batch is None and (folder or audio):
         raise InputError("--output and --audio go with --batch")
-    from backchat.api.request import Options
+    from backchat.api.request import GenerateKwargs
     from backchat.cli import generate as command
 
-    options = Options(system=system, raw=raw, stop=stop or ())
+    options = GenerateKwargs(system=system, raw=raw, stop=stop or ())
     if batch:
         folder = folder or batch.parent / f"{batch.stem}-baked"
         baking = command.generate_batch(settings, batch, folder, options, audio=audio, as_json=as_json)

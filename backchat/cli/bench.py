@@ -68,7 +68,7 @@ async def bench(
             print(f"Calling with {len(turns)} turns, in real time.", file=sys.stderr)
             calls = await asyncio.gather(
                 *(
-                    caller.phone(url, "realtime", caller.rotated(turns, seed), folder, seed)
+                    caller.run_call(url, "realtime", caller.rotated(turns, seed), folder, seed)
                     for seed in range(callers)
                 )
             )
@@ -78,7 +78,7 @@ async def bench(
     return 1 if figures["unanswered"] else 0
 
 
-def _read(script: Path) -> list[caller.Turn]:
+def _read(script: Path) -> list[caller.ScriptedTurn]:
     turns = read_toml(script, "script").get("turn")
     if not isinstance(turns, list) or not turns:
         raise InputError(f"{script} has no [[turn]] tables")
@@ -91,7 +91,7 @@ def _read(script: Path) -> list[caller.Turn]:
     return turns
 
 
-async def _speak(lines: Sequence[str], settings: Settings, folder: Path) -> list[caller.Turn]:
+async def _speak(lines: Sequence[str], settings: Settings, folder: Path) -> list[caller.ScriptedTurn]:
     async with open_loader(settings, notify) as loader:
         voice = await loader.caller_voice(TtsSettings(voice=CALLER_VOICE, seed=1))
         for number, line in enumerate(lines):

@@ -39,11 +39,11 @@ MAX_TOKENS = 60
 INSTRUCTIONS = "You are a friendly voice assistant. Answer in one or two short sentences."
 
 Signal = NDArray[np.floating[Any]]
-Turn = dict[str, Any]
+ScriptedTurn = dict[str, Any]
 
 
 @dataclass
-class Result:
+class TurnResult:
     clip: str
     hesitant: bool
     cut_in: bool
@@ -61,8 +61,8 @@ def audible_hops(audio: Signal, hop: int = RATE // 100) -> NDArray[np.intp]:
     return np.flatnonzero(np.sqrt((whole**2).mean(axis=1)) > AUDIBLE_RMS) * hop
 
 
-def read_script(script: Path) -> list[Turn]:
-    turns: list[Turn] = tomllib.loads(script.read_text(encoding="utf-8"))["turn"]
+def read_script(script: Path) -> list[ScriptedTurn]:
+    turns: list[ScriptedTurn] = tomllib.loads(script.read_text(encoding="utf-8"))["turn"]
     return turns
 
 
@@ -174,8 +174,8 @@ class CallerConnection:
             await self.send_silence()
 
     async def take_turn(
-        self, turn: Turn, clip: Signal, cut_short: bool
-    ) -> tuple[Result, ReceivedReply | None]:
+        self, turn: ScriptedTurn, clip: Signal, cut_short: bool
+    ) -> tuple[TurnResult, ReceivedReply | None]:
         began = self.clock
         interrupted = [r for r in self.replies.values() if any(t > began - 0.05 for t in r.audible)]
         await self.say(clip)
@@ -191,7 +191,7 @@ class CallerConnection:
         while answer() is None and self.clock < ended + REPLY_TIMEOUT_S:
             await self.send_silence()
         cut_in = any(onset <= ended for onset, _ in new_replies())
-        result = Result(turn["clip"], turn.get("hesitant", False), cut_in)
+        result = TurnResult(turn["clip"], turn.get("hesitant", False), cut_in)
         if interrupted:
             result.stop_ms = ms(max(0, max(r.audible[-1] for r in interrupted) - began))
         if (found := answer()) is None:
@@ -204,9 +204,9 @@ class CallerConnection:
         return result, reply
 
 
-async def phone(
-    url: str, wire: str, turns: list[Turn], folder: Path, seed: int = 0, save: Path | None = None
-) -> list[Result]:
+async def run_call(
+    url: str, wire: str, turns: list[ScriptedTurn], folder: Path, seed: int = 0, save: Path | None = None
+) -> list[TurnResult]:
     """Make one call, and return a result for each turn. The turns' clips are in `folder`."""
     clips = [load_clip(folder / turn["clip"]) for turn in turns]
     results = []
@@ -231,7 +231,7 @@ async def phone(
     return results
 
 
-def summarise(results: list[Result]) -> dict[str, int | None]:
+def summarise(results: list[TurnResult]) -> dict[str, int | None]:
     def percentile(values: list[int], q: int) -> int | None:
         return round(float(np.percentile(values, q))) if values else None
 
@@ -255,6 +255,6 @@ def summarise(results: list[Result]) -> dict[str, int | None]:
     }
 
 
-def rotated(turns: list[Turn], seed: int) -> list[Turn]:
+def rotated(turns: list[ScriptedTurn], seed: int) -> list[ScriptedTurn]:
     """Rotate the turns by `seed`, so that concurrent callers say different things."""
     return turns[seed % len(turns) :] + turns[: seed % len(turns)]

@@ -16,7 +16,6 @@ from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, rms, silence
 from backchat.audio_io.portaudio import Device, Direction, find_device, list_devices
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.cli.display import notify
-from backchat.cli.executor import abandon_threads_at_exit
 from backchat.config.settings import Settings, TtsSettings
 from backchat.engines.registry import kinds_used
 from backchat.errors import BackchatError, InputError, first_cause
@@ -34,7 +33,6 @@ ANSWER_SECONDS = 5
 
 
 async def doctor(settings: Settings) -> int:
-    abandon_threads_at_exit()
     print(f"backchat {version('backchat')}, Python {platform.python_version()}, {platform.platform()}")
     async with open_loader(settings, notify) as loader:
         checks = _Checks(settings, loader)

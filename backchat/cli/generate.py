@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from backchat.api.batch import Baked, bake
 from backchat.api.batch_files import RESULTS
 from backchat.api.llm import Writing
-from backchat.api.request import Options, Request
+from backchat.api.request import GenerateKwargs, GenerationRequest
 from backchat.assembly.loader import open_loader
 from backchat.cli.display import notify, printable
 from backchat.config.loading import with_values
@@ -19,8 +19,8 @@ from backchat.config.settings import Settings
 from backchat.errors import InputError
 
 
-async def generate(settings: Settings, prompt: str, options: Options, *, as_json: bool) -> None:
-    request = Request.checked({"prompt": _standard_input() if prompt == "-" else prompt, **options})
+async def generate(settings: Settings, prompt: str, options: GenerateKwargs, *, as_json: bool) -> None:
+    request = GenerationRequest.checked({"prompt": _standard_input() if prompt == "-" else prompt, **options})
     settings = with_values(settings, {"llm.slots": 1, "llm.cache_mb": 0})  # for one prompt
     async with open_loader(settings, notify) as loader:
         writing = Writing(await loader.text_model(), settings, request)
@@ -41,7 +41,7 @@ async def generate(settings: Settings, prompt: str, options: Options, *, as_json
 
 
 async def generate_batch(
-    settings: Settings, file: Path, folder: Path, options: Options, *, audio: bool, as_json: bool
+    settings: Settings, file: Path, folder: Path, options: GenerateKwargs, *, audio: bool, as_json: bool
 ) -> int:
     console, reported = Console(stderr=True), set[int]()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

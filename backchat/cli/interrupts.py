@@ -26,10 +26,14 @@ def run_command(command: Coroutine[object, object, T]) -> T:
 
     `asyncio.run` cancels only on Ctrl-C, and only if no handler has been set.
     """
-    import asyncio  # a slow import, so it must come after `exit_on_interrupt`
+    # These imports are slow, so they must come after `exit_on_interrupt`.
+    import asyncio
+
+    from backchat.threads import AbandoningExecutor
 
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
+        loop.set_default_executor(AbandoningExecutor())
         task = loop.create_task(command)
 
         def cancel(*_: object) -> None:

@@ -7,7 +7,6 @@ from backchat.audio_io.files import FILE_RATE, AudioWriter
 from backchat.audio_io.portaudio import find_device
 from backchat.audio_io.sound_card import CardLoudspeaker
 from backchat.cli.display import notify
-from backchat.cli.executor import abandon_threads_at_exit
 from backchat.config.settings import Settings
 from backchat.errors import InputError
 from backchat.pipeline.output.line import play_line, render_line, speaking
@@ -15,7 +14,6 @@ from backchat.pipeline.text.speakable import SpeakableText
 
 
 async def say(settings: Settings, text: str, output_file: Path | None) -> None:
-    abandon_threads_at_exit()
     if not any(character.isalnum() for character in SpeakableText().feed(text, last=True)):
         raise InputError("the text has no words to speak")
     sink = AudioWriter(output_file) if output_file else find_device("output", settings.audio.output)

@@ -77,13 +77,13 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     return merged
 
 
-def check_room(tokens: int, settings: LlmSettings, *, preparing: bool = False) -> None:
+def check_context_fits(tokens: int, settings: LlmSettings, *, prefilling: bool = False) -> None:
     """Raise `PromptTooLong` unless the prompt leaves room for a reply.
 
     A prefill also reserves room for the user's next turn, so that old turns are evicted between replies.
     """
     room = settings.context - settings.max_tokens
-    if tokens + (min(room // 4, 128) if preparing else 0) > room:
+    if tokens + (min(room // 4, 128) if prefilling else 0) > room:
         raise PromptTooLong(
             f"the prompt needs {tokens} tokens, but only {room} fit beside the reply: "
             "shorten it, raise llm.context or lower llm.max_tokens"

@@ -12,7 +12,7 @@ from backchat.errors import InputError
 from backchat.events import Event
 from backchat.recording import manifest
 from backchat.recording.tags import TAGS
-from backchat.recording.tracks import TrackFile, TrackSource
+from backchat.recording.tracks import TrackSource, TrackWriter
 
 MAX_OPEN_VOICES = 64
 
@@ -35,7 +35,7 @@ class FolderWriter:
             file.write(metadata.model_dump_json(indent=1))
         self._journals: dict[str, TextIO] = {}
         self._observations, self._events = self._journal(manifest.INBOX), self._journal(manifest.EVENTS)
-        self._tracks: dict[str, TrackFile] = {}
+        self._tracks: dict[str, TrackWriter] = {}
         files.callback(self._close_tracks)
         self._sources: dict[tuple[str, str], TrackSource] = {}
         self._microphones: dict[str, str] = {}
@@ -93,9 +93,9 @@ class FolderWriter:
             self._journals[name] = self._files.enter_context(file)
         return self._journals[name]
 
-    def _track(self, name: str, rate: int) -> TrackFile:
+    def _track(self, name: str, rate: int) -> TrackWriter:
         if name not in self._tracks:
-            self._tracks[name] = TrackFile(self._path / name, rate)
+            self._tracks[name] = TrackWriter(self._path / name, rate)
         return self._tracks[name]
 
     def _source(self, name: str, rate: int, character: str = "") -> TrackSource:

@@ -27,7 +27,7 @@ class ReplyTimes:
 
 
 @dataclass
-class Happenings:
+class RunTimeline:
     """The replies and ids that one run produced, in order. A rerun's are matched with them by position."""
 
     replies: dict[int, ReplyTimes] = field(default_factory=dict)
@@ -50,13 +50,13 @@ class Happenings:
 
 
 @dataclass(frozen=True)
-class Anchor:
+class TimingReference:
     """The reply that an input segment came during or after.
 
-    It is the character's `ordinal`-th reply since the input segment with the index `act` began.
+    It is the character's `ordinal`-th reply since the input segment with the index `segment` began.
     """
 
-    act: int
+    segment: int
     character: str
     ordinal: int
     during: bool
@@ -65,20 +65,20 @@ class Anchor:
 
 
 @dataclass
-class Act:
+class InputSegment:
     """A stretch of user input whose internal timing a rerun preserves."""
 
     start: float
     end: float
-    anchor: Anchor | None = None
+    reference: TimingReference | None = None
 
 
-class Plan:
+class RerunPlan:
     def __init__(self, recording: Recording, until: float) -> None:
         self.requests: list[tuple[float, commands.Command]] = []
-        self.happenings = Happenings()
-        self._speech: list[Act] = []
-        self._speaking: dict[str, Act] = {}
+        self.timeline = RunTimeline()
+        self._speech: list[InputSegment] = []
+        self._speaking: dict[str, InputSegment] = {}
         self._offsets: dict[str, float] = {}
         self._positions: dict[str, float] = {}
         self.end = 0.0
@@ -88,10 +88,10 @@ class Plan:
                 if t > until:
                     break
                 self._read(t, observation, decisions)
-        self.acts = self._group(longest_pause=max(MAX_PAUSE, settings.turn.max_wait))
-        self.end = max([self.end, *self._positions.values(), *(act.end for act in self.acts)])
+        self.segments = self._group(longest_pause=max(MAX_PAUSE, settings.turn.max_wait))
+        self.end = max([self.end, *self._positions.values(), *(segment.end for segment in self.segments)])
 
-    def instruct(self, new: str, old: str) -> None:
+    def replace_instructions(self, new: str, old: str) -> None:
         """Replace the instructions of every persona that has the old ones."""
         for at, (t, request) in enumerate(self.requests):
             if (
@@ -104,7 +104,7 @@ class Plan:
     def _read(self, t: float, observation: observations.Observation, decisions: list[Decision]) -> None:
         self.end = t
         for decision in decisions:
-            self.happenings.note(t, decision)
+            self.timeline.note(t, decision)
             if isinstance(decision, signals.TurnClosed):
                 self._speaking.pop(decision.microphone, None)
         if isinstance(observation, observations.GapPassed):
@@ -126,29 +126,35 @@ class Plan:
         now = self._positions[frame.microphone] = frame.until + offset
         for decision in decisions:
             if isinstance(decision, signals.SpeechStarted):
-                self._speaking[frame.microphone] = Act(max(0, decision.start + offset - PRE_ROLL), now)
+                self._speaking[frame.microphone] = InputSegment(
+                    max(0, decision.start + offset - PRE_ROLL), now
+                )
                 self._speech.append(self._speaking[frame.microphone])
-        if frame.speech_probability >= 0.5 and (act := self._speaking.get(frame.microphone)):
-            act.end = now
+        if frame.speech_probability >= 0.5 and (segment := self._speaking.get(frame.microphone)):
+            segment.end = now
 
-    def _group(self, longest_pause: float) -> list[Act]:
+    def _group(self, longest_pause: float) -> list[InputSegment]:
         """Merge speech and commands into segments.
 
         Speech that resumes after a pause stays in one segment even if the agent replied in the pause, since
         in the rerun it may not.
         """
-        inputs = [(act, longest_pause) for act in self._speech] + [(Act(t, t), 0.0) for t, _ in self.requests]
-        replies = list(self.happenings.replies.values())
-        acts: list[Act] = []
+        inputs = [(segment, longest_pause) for segment in self._speech] + [
+            (InputSegment(t, t), 0.0) for t, _ in self.requests
+        ]
+        replies = list(self.timeline.replies.values())
+        segments: list[InputSegment] = []
         spoken_until = -longest_pause - 1
-        for act, pause in sorted(inputs, key=lambda item: item[0].start):
-            continues = pause and act.start + PRE_ROLL - spoken_until <= pause
-            if acts and (continues or act.start <= acts[-1].end):
-                acts[-1].end = max(acts[-1].end, act.end)
+        for segment, pause in sorted(inputs, key=lambda item: item[0].start):
+            continues = pause and segment.start + PRE_ROLL - spoken_until <= pause
+            if segments and (continues or segment.start <= segments[-1].end):
+                segments[-1].end = max(segments[-1].end, segment.end)
             else:
-                acts.append(Act(act.start, act.end, _anchor(act.start, acts, replies)))
-            spoken_until = max(spoken_until, act.end) if pause else spoken_until
-        return acts
+                segments.append(
+                    InputSegment(segment.start, segment.end, _reference(segment.start, segments, replies))
+                )
+            spoken_until = max(spoken_until, segment.end) if pause else spoken_until
+        return segments
 
 
 def _is_resent(request: commands.Command) -> bool:
@@ -157,16 +163,18 @@ def _is_resent(request: commands.Command) -> bool:
     return not is_progress and not isinstance(request, commands.EndInput)
 
 
-def _anchor(start: float, acts: list[Act], replies: list[ReplyTimes]) -> Anchor | None:
+def _reference(
+    start: float, segments: list[InputSegment], replies: list[ReplyTimes]
+) -> TimingReference | None:
     earlier = replies[: bisect.bisect_left(replies, start, key=lambda reply: reply.begun)]
-    if not earlier or not acts:
+    if not earlier or not segments:
         return None
     reply = earlier[-1]
-    act = max(0, bisect.bisect_right(acts, reply.begun, key=lambda act: act.start) - 1)
-    siblings = Counter(other.character for other in earlier if other.begun >= acts[act].start)
+    segment = max(0, bisect.bisect_right(segments, reply.begun, key=lambda segment: segment.start) - 1)
+    siblings = Counter(other.character for other in earlier if other.begun >= segments[segment].start)
     ordinal = max(0, siblings[reply.character] - 1)
     if reply.done is not None and reply.done < start:  # if they are equal, this input ended the reply
-        return Anchor(act, reply.character, ordinal, during=False, offset=start - reply.done)
+        return TimingReference(segment, reply.character, ordinal, during=False, offset=start - reply.done)
     if reply.started is not None and reply.started <= start + PRE_ROLL:
-        return Anchor(act, reply.character, ordinal, during=True, offset=start - reply.started)
+        return TimingReference(segment, reply.character, ordinal, during=True, offset=start - reply.started)
     return None

@@ -30,7 +30,7 @@ class DamagedRecording(Exception):
     """A journal cannot be read past this point."""
 
 
-class Track:
+class TrackReader:
     """Reads an audio track. It returns silence where the file is missing or has ended."""
 
     def __init__(self, file: wave.Wave_read | None, rate: int, length: int = 0) -> None:
@@ -69,7 +69,7 @@ class Recording:
         except (DamagedRecording, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path / manifest.MANIFEST} is damaged: {_reason(error)}") from None
 
-    def inbox(self) -> Iterator[tuple[float, Observation]]:
+    def observations(self) -> Iterator[tuple[float, Observation]]:
         """Yield each observation with its time. Raise `DamagedRecording` if the end marker is not reached."""
         for place, line in self._lines(manifest.INBOX):
             if line.get("type") == manifest.END:
@@ -82,7 +82,7 @@ class Recording:
             yield _parsed(_EVENTS, line, place)
 
     @contextmanager
-    def tracks(self) -> Iterator[tuple[Track, dict[int, Track]]]:
+    def tracks(self) -> Iterator[tuple[TrackReader, dict[int, TrackReader]]]:
         """Open the loudspeaker's track, and the microphones' tracks by number."""
         with ExitStack() as files:
             names = {number: manifest.microphone_file(number) for number in range(1, MAX_MICROPHONES + 1)}
@@ -93,7 +93,7 @@ class Recording:
             }
             yield self._track(manifest.LOUDSPEAKER, manifest.LOUDSPEAKER_RATE, files), microphones
 
-    def _track(self, name: str, rate: int, files: ExitStack) -> Track:
+    def _track(self, name: str, rate: int, files: ExitStack) -> TrackReader:
         try:
             file = files.enter_context(self._open(name))
             sound = files.enter_context(wave.open(file))  # noqa: SIM115 - the stack closes it
@@ -102,10 +102,10 @@ class Recording:
             present = ((self.path / name).stat().st_size - file.tell()) // 2
         except (DamagedRecording, wave.Error, EOFError, RuntimeError) as error:
             self._fault(f"{name} is left out: {str(error) or 'it is cut short'}")
-            return Track(None, rate)
+            return TrackReader(None, rate)
         if present < sound.getnframes():
             self._fault(f"{name} ends at {present / rate:.1f} s")
-        return Track(sound, rate, min(present, sound.getnframes()))
+        return TrackReader(sound, rate, min(present, sound.getnframes()))
 
     def _fault(self, message: str) -> None:
         if message not in self.faults:

@@ -45,8 +45,8 @@ class Recorder(Observer):
             parent / f"{datetime.now():%Y%m%d-%H%M%S}-{source}-{token_hex(3)}", source, engines, notify
         )
 
-    def begin(self, clock: Callable[[], float], complain: Callable[[str], None]) -> None:
-        self._clock, self._complain, self._loop = clock, complain, asyncio.get_running_loop()
+    def begin(self, clock: Callable[[], float], report_failure: Callable[[str], None]) -> None:
+        self._clock, self._report_failure, self._loop = clock, report_failure, asyncio.get_running_loop()
         self._thread.start()
 
     async def end(self) -> None:
@@ -103,4 +103,4 @@ class Recorder(Observer):
             if self._notify:
                 self._notify(f"{self.path}: {message}")
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._complain, message)
+                self._loop.call_soon_threadsafe(self._report_failure, message)

@@ -16,7 +16,7 @@ from backchat.events import Event
 from backchat.recording.comparison import Comparison
 from backchat.recording.exchanges import exchanges_in
 from backchat.recording.manifest import CHOOSING_MODELS, HARMLESS
-from backchat.recording.plan import Plan
+from backchat.recording.plan import RerunPlan
 from backchat.recording.reader import Recording
 from backchat.recording.recorder import Recorder
 from backchat.recording.replay import Replay
@@ -49,11 +49,11 @@ async def compare_with_rerun(
     show: Callable[[Event], None] = lambda _: None,
 ) -> Comparison:
     settings = rerun_settings(recording, own, trust, notify)
-    plan = Plan(recording, until)
+    plan = RerunPlan(recording, until)
     old = exchanges_in(event for event in Replay(recording, notify) if event.t <= until)
     requests = [request for _, request in plan.requests]
     if "agent.instructions" in given_in(own):
-        plan.instruct(
+        plan.replace_instructions(
             settings.agent.instructions, recording.manifest.settings_with(HARMLESS).agent.instructions
         )
     voices = {persona.voice for request in requests if (persona := getattr(request, "persona", None))}

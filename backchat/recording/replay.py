@@ -37,7 +37,7 @@ def replay_steps(
     recording: Recording, settings: Settings
 ) -> Iterator[tuple[float, Observation, list[Decision]]]:
     core = Core(settings, recording.manifest.has_turn_model)
-    for t, observation in recording.inbox():
+    for t, observation in recording.observations():
         try:
             yield t, observation, core.step(t, observation)
         except (LookupError, ValueError, TypeError, ArithmeticError, AttributeError):

@@ -1,4 +1,4 @@
-"""Plays a recording's input to live models. Each act keeps its relation to the reply before it."""
+"""Plays a recording's input to live models. Each segment is timed from the reply before it."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,25 +18,25 @@ from backchat.events import Event
 from backchat.pipeline.actions import check_actions
 from backchat.pipeline.output.duplex import DuplexOutput
 from backchat.pipeline.output.playout import Playout
-from backchat.recording.plan import Act, Anchor, Happenings, Plan, ReplyTimes
-from backchat.recording.reader import Recording, Track
+from backchat.recording.plan import InputSegment, ReplyTimes, RerunPlan, RunTimeline, TimingReference
+from backchat.recording.reader import Recording, TrackReader
 
 BLOCK = LISTENING_RATE // BLOCKS_PER_SECOND
 # An interruption begins at least this long before the end of a reply that has become shorter.
 BARGE_IN_MARGIN = 1.0
-# After an act, the microphone needs this long to be sure that nothing in it was speech.
+# After a segment, the microphone needs this long to be sure that nothing in it was speech.
 SETTLE_SECONDS = 0.5
 LONGEST_WAIT = 120
 
 
 class _Microphone(AudioQueue):
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: TrackReader) -> None:
         super().__init__(flush_seconds=0)  # the track has the silence that flushed it when it was recorded
         self.track = track
 
 
 async def rerun(
-    recording: Recording, plan: Plan, engines: Engines, emit: Callable[[Event], None], observer: Observer
+    recording: Recording, plan: RerunPlan, engines: Engines, emit: Callable[[Event], None], observer: Observer
 ) -> None:
     with recording.tracks() as (_, tracks):
         driver = _Driver(plan, tracks, engines, emit, observer)
@@ -54,8 +54,8 @@ class _Driver:
 
     def __init__(
         self,
-        plan: Plan,
-        tracks: dict[int, Track],
+        plan: RerunPlan,
+        tracks: dict[int, TrackReader],
         engines: Engines,
         emit: Callable[[Event], None],
         observer: Observer,
@@ -69,7 +69,7 @@ class _Driver:
         self._plan = plan
         self._tracks = tracks
         self._engines = engines
-        self._live = Happenings()
+        self._live = RunTimeline()
         self._microphones: dict[str, _Microphone] = {}
         self._microphones_opened = 0
         self._duplex: DuplexOutput | None = None
@@ -77,22 +77,22 @@ class _Driver:
         self._cursor = 0.0
         """Where the recording's timeline has got to."""
         self._requests = list(reversed(plan.requests))
-        self._act_began: list[float] = []
-        self._act_ended = 0.0
+        self._segment_began: list[float] = []
+        self._segment_ended = 0.0
 
     async def run(self) -> None:
-        for act in self._plan.acts:
-            await self._wait_for(act)
-            self._cursor = max(self._cursor, act.start)
-            self._act_began.append(self.session.clock() - 0.001)
+        for segment in self._plan.segments:
+            await self._wait_for(segment)
+            self._cursor = max(self._cursor, segment.start)
+            self._segment_began.append(self.session.clock() - 0.001)
             while True:
-                while self._requests and self._requests[-1][0] <= min(self._cursor, act.end):
+                while self._requests and self._requests[-1][0] <= min(self._cursor, segment.end):
                     await self._repeat(self._requests.pop()[1])
-                if self._cursor >= act.end:
+                if self._cursor >= segment.end:
                     break
                 await self._let_block_pass(recorded=True)
-            self._act_ended = self.session.clock()
-        while self.session.clock() < self._act_ended + LONGEST_WAIT:
+            self._segment_ended = self.session.clock()
+        while self.session.clock() < self._segment_ended + LONGEST_WAIT:
             is_left_to_hear = self._duplex is not None and self._cursor < self._plan.end
             if self._is_quiet() and not is_left_to_hear:
                 break
@@ -102,41 +102,42 @@ class _Driver:
             self.session.send(commands.CloseMicrophone(name))
         self.session.send(commands.EndInput())
 
-    async def _wait_for(self, act: Act) -> None:
-        """Meanwhile the recording plays on up to the act, in case it holds speech that was missed before."""
-        give_up = self.session.clock() + LONGEST_WAIT + act.start - self._cursor
-        while not self._is_due(act) and self.session.clock() < give_up:
-            await self._let_block_pass(recorded=self._cursor < act.start)
+    async def _wait_for(self, segment: InputSegment) -> None:
+        """Wait until the segment is due. The audio before it plays on, in case it holds missed speech."""
+        give_up = self.session.clock() + LONGEST_WAIT + segment.start - self._cursor
+        while not self._is_due(segment) and self.session.clock() < give_up:
+            await self._let_block_pass(recorded=self._cursor < segment.start)
 
-    def _is_due(self, act: Act) -> bool:
-        anchor, now = act.anchor, self.session.clock()
-        if anchor is None:
-            return self._cursor >= act.start
-        reply = self._matching_reply(anchor)
+    def _is_due(self, segment: InputSegment) -> bool:
+        reference, now = segment.reference, self.session.clock()
+        if reference is None:
+            return self._cursor >= segment.start
+        reply = self._matching_reply(reference)
         if reply is None:
-            return self._is_quiet() and self._cursor >= act.start
+            return self._is_quiet() and self._cursor >= segment.start
         if reply.done is not None:
-            return anchor.during or now >= reply.done + anchor.offset
-        if not anchor.during or reply.started is None:
+            return reference.during or now >= reply.done + reference.offset
+        if not reference.during or reply.started is None:
             return False
         status = self.session.query.reply(reply.id)
         is_ending = status and status.is_generated and status.seconds_left <= BARGE_IN_MARGIN
-        return bool(is_ending) or now >= reply.started + anchor.offset
+        return bool(is_ending) or now >= reply.started + reference.offset
 
-    def _matching_reply(self, anchor: Anchor) -> ReplyTimes | None:
-        since = self._act_began[anchor.act]
+    def _matching_reply(self, reference: TimingReference) -> ReplyTimes | None:
+        since = self._segment_began[reference.segment]
         replies = [
-            r for r in self._live.replies.values() if r.character == anchor.character and r.begun >= since
+            r for r in self._live.replies.values() if r.character == reference.character and r.begun >= since
         ]
-        if len(replies) > anchor.ordinal:
-            return replies[anchor.ordinal]
+        if len(replies) > reference.ordinal:
+            return replies[reference.ordinal]
         # There are fewer this time. The last will do, once it is clear that no other is coming.
-        is_last = self._is_quiet() or (anchor.during and self._has_settled())
+        is_last = self._is_quiet() or (reference.during and self._has_settled())
         return replies[-1] if replies and is_last else None
 
     def _has_settled(self) -> bool:
         return (
-            not self.session.query.has_open_turn and self.session.clock() >= self._act_ended + SETTLE_SECONDS
+            not self.session.query.has_open_turn
+            and self.session.clock() >= self._segment_ended + SETTLE_SECONDS
         )
 
     def _is_quiet(self) -> bool:
@@ -163,7 +164,7 @@ class _Driver:
             case commands.OpenMicrophone() if request.microphone not in self._microphones:
                 self._microphones_opened += 1
                 microphone = _Microphone(
-                    self._tracks.get(self._microphones_opened, Track(None, LISTENING_RATE))
+                    self._tracks.get(self._microphones_opened, TrackReader(None, LISTENING_RATE))
                 )
                 microphone.put([Gap(session.clock())])
                 self._microphones[request.microphone] = microphone
@@ -180,14 +181,14 @@ class _Driver:
             case commands.AddEntry(before=str(before)):
                 session.send(replace(request, before=self._new_id(before)))
             case commands.ReportPlayback():
-                live_ids = dict(zip(self._plan.happenings.replies, self._live.replies, strict=False))
+                live_ids = dict(zip(self._plan.timeline.replies, self._live.replies, strict=False))
                 session.send(replace(request, reply=live_ids.get(request.reply, 0)))
             case _:
                 session.send(request)
         await session.caught_up()  # the next command may name what this one makes
 
     def _new_id(self, old: str) -> str:
-        for kind, ids in self._plan.happenings.ids.items():
+        for kind, ids in self._plan.timeline.ids.items():
             if old in ids:
                 return dict(zip(ids, self._live.ids[kind], strict=False)).get(old, "")
         return old

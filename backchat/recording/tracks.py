@@ -17,7 +17,7 @@ GAP_SECONDS = 0.1
 DRIFT_SECONDS = 0.03
 
 
-class TrackFile:
+class TrackWriter:
     """A WAV file that audio can be mixed into at any position. Libraries only write sequentially."""
 
     def __init__(self, path: Path, rate: int) -> None:
@@ -75,7 +75,7 @@ class TrackFile:
 class TrackSource:
     """Resamples one source of audio, and keeps its write position in a track."""
 
-    def __init__(self, track: TrackFile) -> None:
+    def __init__(self, track: TrackWriter) -> None:
         self.track = track
         self._resampler = Resampler(track.rate, live=True)
         self._written = 0

@@ -17,7 +17,7 @@ from backchat.errors import ProtocolError
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.server import access, wire
 from backchat.server.client import Services
-from backchat.server.connection import FAREWELL_SECONDS, Endpoint
+from backchat.server.connection import CLOSE_TIMEOUT, Endpoint
 from backchat.server.metrics import Metrics
 from backchat.server.npc.endpoint import NpcEndpoint
 from backchat.server.npc.sheets import CharacterFile
@@ -87,13 +87,13 @@ class Server:
             await self._wait_for_disconnects(seconds=0.2)
             for socket in self._sockets:
                 socket.abort()
-            await self._wait_for_disconnects(seconds=FAREWELL_SECONDS)
+            await self._wait_for_disconnects(seconds=CLOSE_TIMEOUT)
             for endpoint in self._endpoints.values():
                 await endpoint.close()
 
     async def drain(self) -> None:
         self._closing.set()
-        await self._wait_for_disconnects(seconds=self.settings.drain + 2 * FAREWELL_SECONDS)
+        await self._wait_for_disconnects(seconds=self.settings.drain + 2 * CLOSE_TIMEOUT)
 
     def route(self, request: Request) -> HttpResponse | None:
         """Return the HTTP response, or None for a websocket request that may proceed to `admit`."""

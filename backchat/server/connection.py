@@ -15,7 +15,7 @@ from backchat.server import wire
 from backchat.server.client import Client
 from backchat.server.transport import Socket
 
-FAREWELL_SECONDS = 1.0
+CLOSE_TIMEOUT = 1.0
 _SHUTTING_DOWN = CloseCode.GOING_AWAY, "the server is shutting down"
 
 
@@ -55,7 +55,7 @@ async def converse(
         while not session.over.done():
             client.handle(message)
             await asyncio.sleep(0)  # a flood of messages must leave time for other clients
-            await client.outbox.has_room()
+            await client.outbox.wait_for_room()
             await session.wait_for_room()
             message = await socket.recv()
 
@@ -75,8 +75,8 @@ async def converse(
         session.raise_failure()
         if not watching.done():
             with suppress(TimeoutError):
-                async with asyncio.timeout(FAREWELL_SECONDS):
-                    await client.outbox.emptied()
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    await client.outbox.wait_until_empty()
             await _close(socket, *_SHUTTING_DOWN)
     except ConnectionClosed:
         pass
@@ -91,7 +91,7 @@ async def converse(
         await asyncio.gather(*tasks, return_exceptions=True)
     # Messages that arrived just before the socket closed still count.
     with suppress(ConnectionClosed, TimeoutError):
-        async with asyncio.timeout(FAREWELL_SECONDS):
+        async with asyncio.timeout(CLOSE_TIMEOUT):
             while not session.over.done():
                 await session.wait_for_room()
                 client.handle(await socket.recv())
@@ -100,7 +100,7 @@ async def converse(
 
 async def _close(socket: Socket, code: CloseCode, reason: str) -> None:
     try:
-        async with asyncio.timeout(FAREWELL_SECONDS):
+        async with asyncio.timeout(CLOSE_TIMEOUT):
             await socket.close(code, reason)
     except TimeoutError:
         socket.abort()

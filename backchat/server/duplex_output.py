@@ -13,7 +13,7 @@ from backchat.audio_io.devices import BLOCKS_PER_SECOND, PlayQueue, endless_sile
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.config.settings import Settings
 from backchat.pipeline.interfaces import DUPLEX_RATE, DuplexStream
-from backchat.pipeline.output.duplex import QUIET, DuplexOutput
+from backchat.pipeline.output.duplex import SILENCE_RMS, DuplexOutput
 from backchat.pipeline.output.reports import Report
 from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, spread_words
 from backchat.pipeline.voice.visemes import guess_visemes
@@ -63,7 +63,7 @@ class DuplexSocketOutput(DuplexOutput):
         self._reply, self._seconds_sent, self._paused = reply, 0.0, False
         self.format = self._channel.format
         self._to_client = Resampler(self.format.rate, live=True)
-        while len(self._blocks) > 1 and rms(self._blocks[0]) < QUIET:
+        while len(self._blocks) > 1 and rms(self._blocks[0]) < SILENCE_RMS:
             self._blocks.popleft()
 
     def send_words(self, text: str, at: float) -> None:

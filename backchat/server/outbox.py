@@ -28,12 +28,12 @@ class Outbox:
         return self._unsent_bytes > BACKLOG_BYTES
 
     def add(self, message: wire.Json | bytes) -> None:
-        frame = message if isinstance(message, bytes) else wire.fitted(message)
+        frame = message if isinstance(message, bytes) else wire.write_truncated(message)
         self._unsent.append(frame)
         self._unsent_bytes += len(frame)
         self._changed.set()
 
-    def add_awaited(self, messages: _FutureMessages) -> None:
+    def add_future(self, messages: _FutureMessages) -> None:
         """Reserve a place for messages that are not ready yet. Whatever is added later waits behind them."""
         self._unsent.append(messages)
         self._changed.set()
@@ -47,27 +47,27 @@ class Outbox:
         self._unsent = deque([*reversed(resend), *(f for f in self._unsent if not isinstance(f, bytes))])
         self._unsent_bytes = sum(len(frame) for frame in self._unsent if isinstance(frame, str))
 
-    async def has_room(self) -> None:
+    async def wait_for_room(self) -> None:
         while self.backed_up:
             await self._next_change()
 
-    async def emptied(self) -> None:
+    async def wait_until_empty(self) -> None:
         while self._unsent:
             await self._next_change()
 
-    async def deliver(self, socket: Socket, patience: float) -> None:
+    async def deliver(self, socket: Socket, send_timeout: float) -> None:
         """Send messages until cancelled. Raise `TimeoutError` if the client stops reading."""
         while True:
             while not self._unsent:
                 await self._next_change()
             frame = self._unsent[0]
             if isinstance(frame, asyncio.Future):
-                texts = [wire.fitted(message) for message in await asyncio.shield(frame)]
+                texts = [wire.write_truncated(message) for message in await asyncio.shield(frame)]
                 self._unsent.popleft()
                 self._unsent.extendleft(reversed(texts))
                 self._unsent_bytes += sum(map(len, texts))
                 continue
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(send_timeout):
                 await socket.send(frame)
             self._unsent.popleft()
             self._unsent_bytes -= len(frame)

@@ -13,7 +13,7 @@ from backchat.config.settings import Settings
 from backchat.errors import Notify
 from backchat.server import access
 from backchat.server.app import Server
-from backchat.server.connection import FAREWELL_SECONDS
+from backchat.server.connection import CLOSE_TIMEOUT
 from backchat.server.hosting import hosting
 from backchat.server.transport import url_of
 
@@ -70,7 +70,7 @@ async def listening(server: Server) -> AsyncIterator[str]:
             max_size=MAX_FRAME_BYTES,
             ping_interval=settings.patience / 2,
             ping_timeout=settings.patience,
-            close_timeout=FAREWELL_SECONDS,
+            close_timeout=CLOSE_TIMEOUT,
             server_header=None,
             logger=_SILENT_LOGGER,
         )
@@ -82,5 +82,5 @@ async def listening(server: Server) -> AsyncIterator[str]:
     finally:
         listener.close()
         with suppress(TimeoutError):
-            async with asyncio.timeout(FAREWELL_SECONDS):
+            async with asyncio.timeout(CLOSE_TIMEOUT):
                 await listener.wait_closed()

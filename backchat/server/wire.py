@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from backchat.errors import ProtocolError
 
-LARGEST_SENT = 32 * 1024
+MAX_SENT_BYTES = 32 * 1024
 """The limit on one outgoing message. Godot's socket buffer is 64 KiB unless a game raises it."""
 _LIMIT_ERRORS = {"string_too_long", "too_long"}
 
@@ -34,16 +34,16 @@ def size(value: object) -> int:
     return len(write(value).encode(errors="replace"))
 
 
-def fitted(message: Json) -> str:
+def write_truncated(message: Json) -> str:
     """Serialise the message, truncating its longest strings and lists if it would be too large."""
-    longest = LARGEST_SENT
-    while size(message) > LARGEST_SENT and longest > 16:
+    longest = MAX_SENT_BYTES
+    while size(message) > MAX_SENT_BYTES and longest > 16:
         longest = longest * 3 // 4
         message = _truncated(message, longest)
     return write(message)
 
 
-def refusal(error: ValidationError, about: str, code: str = "bad_message") -> ProtocolError:
+def to_protocol_error(error: ValidationError, about: str, code: str = "bad_message") -> ProtocolError:
     problem = error.errors(include_input=False, include_url=False)[0]
     place = ".".join(str(part)[:60] for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ")

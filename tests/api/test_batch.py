@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backchat import InputError, bake, load_settings
-from backchat.api.batch_files import Results, read_batch
+from backchat.api.batch_files import BatchResults, read_batch
 from backchat.engines.llm.llama.native import Context
 from tests.support import tiny_gguf
 
@@ -60,7 +60,7 @@ def test_no_id_leads_out_of_the_folder(name):
         lines, problems = read_batch(write_batch(folder / "b", {"id": name, "prompt": "Hi"}), {})
         assert len(lines) + len(problems) == 1
         for line in lines.values():
-            assert Results(folder).audio_path(line.id).resolve().parent == folder
+            assert BatchResults(folder).audio_path(line.id).resolve().parent == folder
             assert not set(line.id) & set("\\:")
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backchat import InputError, Llm, load_settings
-from backchat.api.stops import Stops
+from backchat.api.stops import StopStrings
 from tests.support import public_files, tiny_gguf
 
 STORY = "Once upon a time, in a tavern by the sea,"
@@ -63,8 +63,8 @@ async def test_options_apply_to_one_call(llm):
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_do_not_depend_on_how_the_text_is_cut(pieces, strings):
-    stops, text = Stops(strings), "".join(pieces)
-    shown = "".join(stops.feed(piece) for piece in pieces if not stops.met) + stops.rest()
+    stops, text = StopStrings(strings), "".join(pieces)
+    shown = "".join(stops.feed(piece) for piece in pieces if not stops.matched) + stops.rest()
     endings = (
         text[: end - len(s)]
         for end in range(len(text) + 1)
@@ -72,7 +72,7 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut(pieces, strings):
         if text[:end].endswith(s)
     )
     assert shown == next(endings, text)
-    assert stops.met == any(string in text for string in strings)
+    assert stops.matched == any(string in text for string in strings)
 
 
 def test_the_command_prints_the_text_with_its_timings(backchat):

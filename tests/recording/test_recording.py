@@ -21,7 +21,7 @@ from backchat.pipeline.text.word_errors import word_errors
 from backchat.recording import tracks
 from backchat.recording.comparison import Comparison, Thresholds
 from backchat.recording.exchanges import exchanges_in
-from backchat.recording.plan import Plan
+from backchat.recording.plan import RerunPlan
 from backchat.recording.reader import Recording
 from backchat.recording.recorder import Recorder
 from backchat.recording.regression import rerun_settings
@@ -93,7 +93,7 @@ def sounding(path):
 async def rerun_with(folder, answer, overrides=None, **models):
     happened, recording = [], Recording(folder)
     call = fakes.Call(answer, overrides, **models)
-    await rerun(recording, Plan(recording, 1e9), call.engines, happened.append, Observer())
+    await rerun(recording, RerunPlan(recording, 1e9), call.engines, happened.append, Observer())
     old, new = exchanges_in(replayed(folder)[0]), exchanges_in(happened)
     return Comparison(old, new), new, call
 
@@ -332,7 +332,7 @@ async def test_a_full_disk_ends_the_recording_and_not_the_conversation(tmp_path,
 
     async with recorded(tmp_path, "So.") as call:
         await asyncio.sleep(0.3)
-        monkeypatch.setattr(tracks.TrackFile, "mix", full)
+        monkeypatch.setattr(tracks.TrackWriter, "mix", full)
         notice = await call.until(events.Notice)
         call.conversation.say("Still there?")
         assert (await call.until(events.ReplyDone)).heard == "So."
@@ -349,7 +349,7 @@ def test_the_first_released_recording_opens_whole():
     assert all("other rules" in note for note in notes)
     with recording.tracks() as (loudspeaker, microphones):
         assert loudspeaker.read(0, loudspeaker.length).any() and microphones[1].read(0, 10**5).any()
-    assert Plan(recording, 1e9).acts
+    assert RerunPlan(recording, 1e9).segments
 
 
 @pytest.mark.parametrize(("found", "share"), [("A b, c d!", 0), ("a c d", 0.25), ("x a b y d", 0.5), ("", 1)])

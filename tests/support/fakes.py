@@ -14,7 +14,7 @@ from backchat.audio_io.audio import Audio
 from backchat.audio_io.devices import Pacer, PlayQueue
 from backchat.audio_io.files import VirtualLoudspeaker
 from backchat.config.loading import load_settings
-from backchat.pipeline.chat import PLAIN, Usage, check_room
+from backchat.pipeline.chat import PLAIN, Usage, check_context_fits
 from backchat.pipeline.interfaces import SPEECH_BOUND
 from backchat.pipeline.voice.speech import Speech, Word, split_words
 from backchat.pipeline.voice.voices import Voices
@@ -84,13 +84,15 @@ class Llm:
         self.words_written = 0
 
     async def generate(self, messages, deadline, options=PLAIN):
-        check_room(sum(len(message.text.split()) for message in messages), self.settings)
+        check_context_fits(sum(len(message.text.split()) for message in messages), self.settings)
         self.prompts.append(messages)
         self.requests.append((deadline.priority, options))
         return self._write(self.answer(messages[-1].text))
 
     async def prefill(self, messages, options=PLAIN):
-        check_room(sum(len(message.text.split()) for message in messages), self.settings, preparing=True)
+        check_context_fits(
+            sum(len(message.text.split()) for message in messages), self.settings, preparing=True
+        )
         self.prepared.append(messages)
 
     async def score_punctuation(self, text, deadline):

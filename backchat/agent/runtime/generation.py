@@ -18,7 +18,7 @@ from backchat.pipeline.interfaces import SPEECH_BOUND
 from backchat.pipeline.output.playout import Output
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.watchdog import Watchdog
-from backchat.pipeline.text.clauses import PIECES, clauses_of
+from backchat.pipeline.text.clauses import TEXT_BOUND, clauses_of
 from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, Speech
 
 
@@ -52,7 +52,7 @@ class ReplyGeneration:
         priority = WorkPriority.BACKGROUND if effect.persona.background else WorkPriority.FOREGROUND
         self._next_clause = Deadline.now(priority)
         self._next_speech = Deadline.now(priority)
-        self._next_clause.hands_over = effect.persona.medium == "speech"
+        self._next_clause.awaits_first_output = effect.persona.medium == "speech"
         self._watchdog = Watchdog("the LLM or the voice", engines.settings.runtime.timeout, priority)
 
     async def run(self) -> None:
@@ -72,7 +72,7 @@ class ReplyGeneration:
         source = self._effect.source
         stream = _scripted(source) if isinstance(source, str) else await self._ask_llm(source)
         async with open_graph() as graph:
-            written = graph.source(stream, PIECES)
+            written = graph.source(stream, TEXT_BOUND)
             # An action is reported after the speech before it, which gives it its time in the reply.
             while True:
                 await self._speak(graph.source(self._text_until_call(written)))
@@ -125,7 +125,7 @@ class ReplyGeneration:
         async for sound in speech:
             trace.trace("voice", text=sound.text, audio=sound.audio)
             self._next_speech.extend(sound.audio.seconds)
-            with self._watchdog.resting():
+            with self._watchdog.suspended():
                 await self._output.write(self._id, sound)
             self._post(observations.SpeechWritten(self._id, sound.audio.seconds, sound.text, sound.words))
 

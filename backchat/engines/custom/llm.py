@@ -17,8 +17,8 @@ from backchat.engines.llm.openai_format import (
     tool_list,
 )
 from backchat.errors import BackchatError, InputError, Notify
-from backchat.pipeline.actions import Action, Call, callable_now
-from backchat.pipeline.chat import PLAIN, GenerationOptions, LlmChunk, Message, Usage, check_room
+from backchat.pipeline.actions import Action, Call, allowed_actions
+from backchat.pipeline.chat import PLAIN, GenerationOptions, LlmChunk, Message, Usage, check_context_fits
 from backchat.pipeline.scheduling.deadline import Deadline
 
 
@@ -38,11 +38,11 @@ class CustomLlm:
     ) -> AsyncIterator[LlmChunk]:
         if options.actions and "tools" not in self.method.options:
             raise InputError(f"{self} cannot call tools: its generate method needs a `tools` parameter")
-        check_room(estimate_tokens(messages, options.actions), self.settings)
+        check_context_fits(estimate_tokens(messages, options.actions), self.settings)
         return await started(self._reply(messages, deadline, options))
 
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
-        check_room(estimate_tokens(messages, options.actions), self.settings, preparing=True)
+        check_context_fits(estimate_tokens(messages, options.actions), self.settings, prefilling=True)
 
     async def score_punctuation(self, text: str, deadline: Deadline) -> None:
         """A custom LLM gives no token probabilities."""
@@ -66,7 +66,7 @@ class CustomLlm:
     async def _chunks(
         self, messages: Sequence[Message], deadline: float, options: GenerationOptions
     ) -> AsyncGenerator[str | Call, None]:
-        actions = callable_now(options.actions, options.allowed, options.required)
+        actions = allowed_actions(options.actions, options.allowed, options.required)
         items = self.method.items(
             chat_messages(messages),
             tools=tool_list(actions),

@@ -19,7 +19,7 @@ from backchat.pipeline.interfaces import SPEECH_BOUND
 from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.text.speakable import EMOTION_TAG
 from backchat.pipeline.voice.speech import Speech, spread_words
-from backchat.pipeline.voice.voices import FASTEST, SLOWEST, Voices
+from backchat.pipeline.voice.voices import MAX_SPEED, MIN_SPEED, Voices
 
 DEFAULT_NAME = "default"
 LOOKAHEAD_SECONDS = 0.005
@@ -39,7 +39,7 @@ class CustomVoice:
         return self.method.label
 
     def speak(self, clauses: Flow[str], deadline: Deadline, speed: float = 1.0) -> Flow[Speech]:
-        speed = min(max(self.base_speed * speed, SLOWEST), FASTEST)
+        speed = min(max(self.base_speed * speed, MIN_SPEED), MAX_SPEED)
         return clauses.through(partial(self._speak_clauses, deadline, speed), SPEECH_BOUND)
 
     async def _speak_clauses(
@@ -73,7 +73,7 @@ class CustomVoice:
         label = self.method.label
         if not (text := " ".join(EMOTION_TAG.sub(" ", clause).split())):
             return
-        seconds, limit = 0.0, SPARE_SECONDS + max_seconds(text) / SLOWEST
+        seconds, limit = 0.0, SPARE_SECONDS + max_seconds(text) / MIN_SPEED
         items = self.method.items(text, voice=self.name, speed=speed, deadline=deadline)
         async with aclosing(items):
             async for item in items:

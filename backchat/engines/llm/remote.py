@@ -22,7 +22,7 @@ from backchat.engines.llm.openai_format import (
 )
 from backchat.engines.spec import Fetchers, LlmSpec, LoadContext
 from backchat.errors import BackchatError, InputError, PromptTooLong, suggest
-from backchat.pipeline.actions import Action, Call, callable_now
+from backchat.pipeline.actions import Action, Call, allowed_actions
 from backchat.pipeline.chat import (
     PLAIN,
     GenerationOptions,
@@ -30,7 +30,7 @@ from backchat.pipeline.chat import (
     Message,
     TextOrChat,
     Usage,
-    check_room,
+    check_context_fits,
 )
 from backchat.pipeline.scheduling.deadline import Deadline
 
@@ -80,16 +80,16 @@ class RemoteLlm:
     async def generate(
         self, messages: Sequence[Message], deadline: Deadline, options: GenerationOptions = PLAIN
     ) -> AsyncIterator[LlmChunk]:
-        check_room(estimate_tokens(messages, options.actions), self._settings)
+        check_context_fits(estimate_tokens(messages, options.actions), self._settings)
         return await started(self._reply(messages, options))
 
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
-        check_room(estimate_tokens(messages, options.actions), self._settings, preparing=True)
+        check_context_fits(estimate_tokens(messages, options.actions), self._settings, prefilling=True)
 
     async def write(self, prompt: TextOrChat, settings: LlmSettings) -> AsyncGenerator[LlmChunk, None]:
         if isinstance(prompt, str):
             raise InputError(f"a raw prompt needs a local model, and not {self._where}")
-        check_room(estimate_tokens(prompt, ()), settings)
+        check_context_fits(estimate_tokens(prompt, ()), settings)
         with_settings = copy.copy(self)
         with_settings._settings = settings
         return with_settings._reply(prompt, PLAIN)
@@ -106,7 +106,7 @@ class RemoteLlm:
     async def _reply(
         self, messages: Sequence[Message], options: GenerationOptions
     ) -> AsyncGenerator[LlmChunk, None]:
-        actions = callable_now(options.actions, options.allowed, options.required)
+        actions = allowed_actions(options.actions, options.allowed, options.required)
         request = self._request(messages, options) | _tools(options, actions)
         usage = Usage(estimate_tokens(messages, options.actions))
         partials: list[_PartialCall] = []

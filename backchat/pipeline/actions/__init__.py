@@ -70,7 +70,7 @@ def check_actions(actions: Sequence[Action]) -> None:
             raise InputError(f"action {action.name}: {error}") from None
 
 
-def callable_now(actions: Sequence[Action], allowed: Sequence[str] | None, required: bool) -> list[Action]:
+def allowed_actions(actions: Sequence[Action], allowed: Sequence[str] | None, required: bool) -> list[Action]:
     permitted = [action for action in actions if allowed is None or action.name in allowed]
     if required and not permitted:
         raise InputError("a call is required, but none of the declared actions is allowed")

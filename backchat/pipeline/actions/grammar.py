@@ -19,9 +19,9 @@ from backchat.pipeline.actions.parts import (
     KEYWORDS,
     Subschema,
     are_disjoint,
+    as_list,
     constants,
     intersect,
-    listed,
     resolve,
 )
 from backchat.pipeline.actions.patterns import MAX_REPEATS, UnsupportedSchema, literal, pattern_rule, repeated
@@ -90,7 +90,7 @@ class Grammar:
         if "const" in schema or "enum" in schema:
             return self._constants(schema)
         hinted = [kind for kind, keywords in KEYWORDS.items() if keywords & schema.keys()]
-        kinds = listed(schema.get("type", hinted[:1] or ["string", "number", "boolean", "null"]))
+        kinds = as_list(schema.get("type", hinted[:1] or ["string", "number", "boolean", "null"]))
         return self._name(" | ".join(self._typed(schema, kind) for kind in kinds))
 
     def _flatten(self, schema: Subschema | bool) -> Subschema:

@@ -57,7 +57,7 @@ def resolve(document: Subschema, reference: str) -> Subschema | bool:
     return target  # type: ignore[no-any-return]
 
 
-def listed(kinds: str | list[str]) -> list[str]:
+def as_list(kinds: str | list[str]) -> list[str]:
     return [kinds] if isinstance(kinds, str) else kinds
 
 
@@ -72,7 +72,7 @@ def intersect(first: Subschema, second: Subschema) -> Subschema:
     if "required" in clashes:
         both["required"] = list(dict.fromkeys(first["required"] + second["required"]))
     if "type" in clashes:
-        both["type"] = [kind for kind in listed(first["type"]) if kind in listed(second["type"])]
+        both["type"] = [kind for kind in as_list(first["type"]) if kind in as_list(second["type"])]
     if "properties" in clashes and not first["properties"].keys() & second["properties"].keys():
         both["properties"] = first["properties"] | second["properties"]
         clashes.remove("properties")
@@ -88,7 +88,7 @@ def intersect(first: Subschema, second: Subschema) -> Subschema:
 def are_disjoint(first: Subschema, second: Subschema) -> bool:
     """Whether types or constants prove that no value fits both schemas."""
     kinds = [
-        {kind.replace("integer", "number") for kind in listed(part.get("type", []))}
+        {kind.replace("integer", "number") for kind in as_list(part.get("type", []))}
         for part in (first, second)
     ]
     if all(kinds) and not kinds[0] & kinds[1]:

@@ -24,7 +24,7 @@ from backchat.pipeline.output.reports import (
 from backchat.pipeline.scheduling.watchdog import Watchdog
 from backchat.pipeline.trace import trace
 
-QUIET = 0.01
+SILENCE_RMS = 0.01
 PAUSE_FRAMES = 13
 # From this share of `duplex.max_steps` on, the model is reset at the next pause.
 EARLY_RESET_SHARE = 0.8
@@ -140,7 +140,7 @@ class DuplexOutput(DuplexFeeder):
         self._steps += 1
         self._enqueue(frame.samples, emerging)
         self._collect_text(frame.text)
-        self._idle_frames = 0 if reply or rms(heard) > QUIET else self._idle_frames + 1
+        self._idle_frames = 0 if reply or rms(heard) > SILENCE_RMS else self._idle_frames + 1
         is_pause = min(self._idle_frames, self._frames_without_text) >= PAUSE_FRAMES
         if self._steps >= self._settings.max_steps * (EARLY_RESET_SHARE if is_pause else 1):
             self.reset("silence" if is_pause else "limit")
@@ -163,7 +163,7 @@ class DuplexOutput(DuplexFeeder):
         begins = queue.appended
         # Drop quiet frames while there is a backlog, to recover the latency that a late step added.
         backlog = (queue.appended - queue.taken) / rate
-        can_drop = progress is None and rms(samples) < QUIET and backlog > 2 * FRAME_SECONDS
+        can_drop = progress is None and rms(samples) < SILENCE_RMS and backlog > 2 * FRAME_SECONDS
         if not can_drop and backlog < 2 * self._settings.max_lag:
             queue.append(self._output_resampler.convert(Audio(samples, DUPLEX_RATE)))
         if progress:

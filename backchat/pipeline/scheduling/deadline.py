@@ -22,7 +22,7 @@ class Deadline:
 
     at: float
     priority: WorkPriority = WorkPriority.FOREGROUND
-    hands_over: bool = False
+    awaits_first_output: bool = False
     """Whether the next stage is waiting for this stream's first output. `extend` clears it."""
 
     @classmethod
@@ -45,4 +45,4 @@ class Deadline:
     def extend(self, seconds: float) -> None:
         """Move the deadline later, because `seconds` more of audio have been buffered."""
         self.at = max(self.at, asyncio.get_running_loop().time()) + seconds
-        self.hands_over = False
+        self.awaits_first_output = False

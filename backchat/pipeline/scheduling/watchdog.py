@@ -50,7 +50,7 @@ class Watchdog:
             self._expire_in(self._seconds)
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Suspend the timeout during a wait that is not the stage's fault, such as backpressure."""
         self._expire_in(None)
         yield

@@ -9,8 +9,8 @@ from backchat.pipeline.channel import Bound
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.text.speakable import make_speakable
 
-PIECES = Bound(8)
-LONGEST_CLAUSE = 300
+TEXT_BOUND = Bound(8)
+MAX_CLAUSE_CHARS = 300
 # A clause may be GROWTH times as long as all before it, or MIN_CLAUSE_LIMIT characters if that is more,
 # because it must be generated and synthesised while they play.
 GROWTH = 3
@@ -76,7 +76,7 @@ class ClauseSplitter:
         text = self._text
         if (end := _SENTENCE_END.search(text)) and not _NOT_AN_END.search(text):
             return end.end()
-        limit = LONGEST_CLAUSE
+        limit = MAX_CLAUSE_CHARS
         if self._first_clause_words:
             if self._emitted_chars:
                 limit = min(max(MIN_CLAUSE_LIMIT, GROWTH * self._emitted_chars), limit)
@@ -86,7 +86,7 @@ class ClauseSplitter:
             return None
         if pause := _PAUSE.search(text, pos=len(text) // 4):
             return pause.end()
-        last_resort = len(text) - 1 if len(text) > LONGEST_CLAUSE else None
+        last_resort = len(text) - 1 if len(text) > MAX_CLAUSE_CHARS else None
         return self._between_words(len(text.split()) // 2, words_after=2) or last_resort
 
     def _first_cut(self) -> int | None:
@@ -117,6 +117,6 @@ async def split_clauses(pieces: AsyncIterator[str], first_clause_words: int) -> 
 
 def clauses_of(text: Flow[str], first_clause_words: int) -> Flow[str]:
     """Clean an LLM's raw text and split it into clauses for the voice."""
-    return text.through(make_speakable, PIECES).through(
+    return text.through(make_speakable, TEXT_BOUND).through(
         partial(split_clauses, first_clause_words=first_clause_words)
     )

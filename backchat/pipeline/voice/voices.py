@@ -17,7 +17,7 @@ from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.voice.lexicon import Lexicon, Respelling
 from backchat.pipeline.voice.speech import Speech
 
-SLOWEST, FASTEST = 0.25, 4.0
+MIN_SPEED, MAX_SPEED = 0.25, 4.0
 CACHE_BYTES = 32 * 2**20
 """About six minutes of speech."""
 # The approximate memory overhead of a piece, and of each of its words and visemes.
@@ -56,8 +56,8 @@ class Voices:
         name = self.names[0] if name is None else name
         if name not in self._named:
             raise InputError(f"the voice {name[:80]!r} is not loaded, only {', '.join(self.names)}")
-        if not SLOWEST <= speed <= FASTEST:
-            raise InputError(f"a voice's speed should be from {SLOWEST:g} to {FASTEST:g}, not {speed:g}")
+        if not MIN_SPEED <= speed <= MAX_SPEED:
+            raise InputError(f"a voice's speed should be from {MIN_SPEED:g} to {MAX_SPEED:g}, not {speed:g}")
         voice, entries = self._named[name], _lexicon_of(tuple(lexicon.items()))
         if entries:
             voice = (

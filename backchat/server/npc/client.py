@@ -102,7 +102,7 @@ class NpcClient(Client):
         elif isinstance(event, events.ReplyDone):
             self._playing.pop(event.reply, None)
             if acknowledgement := self._persistence.acknowledge(event):
-                self.outbox.add_awaited(acknowledgement)
+                self.outbox.add_future(acknowledgement)
                 return
         self.outbox.add(event.to_dict())
 

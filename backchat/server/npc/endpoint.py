@@ -73,7 +73,7 @@ class NpcEndpoint(Endpoint):
             except ProtocolError as error:
                 self._services.metrics.errors.labels(error.code).inc()
                 async with asyncio.timeout(self._settings.patience):
-                    await socket.send(wire.fitted(error_message(error, fields)))
+                    await socket.send(wire.write_truncated(error_message(error, fields)))
 
     async def _resume(self, request: requests.SessionResume) -> NpcClient:
         while client := next((s for s in self._clients if _matches(s.secret, request.secret)), None):

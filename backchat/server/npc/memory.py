@@ -12,7 +12,7 @@ from backchat.server import wire
 from backchat.server.npc.sheets import Name, Sheet, StrictModel
 
 VERSION = 1
-LARGEST = wire.LARGEST_SENT - 1024
+LARGEST = wire.MAX_SENT_BYTES - 1024
 LARGEST_SHEET = 12_000
 
 
@@ -100,4 +100,4 @@ def restore(value: Any) -> Saved:
     try:
         return Saved.model_validate(value)
     except ValidationError as error:
-        raise wire.refusal(error, "memory", "bad_memory") from None
+        raise wire.to_protocol_error(error, "memory", "bad_memory") from None

@@ -257,4 +257,4 @@ def parse(message: wire.Json) -> Request:
     try:
         return KINDS[name].model_validate(given)
     except ValidationError as error:
-        raise wire.refusal(error, name) from None
+        raise wire.to_protocol_error(error, name) from None

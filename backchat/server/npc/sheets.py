@@ -89,7 +89,7 @@ class CharacterFile(StrictModel):
             field = str(error.errors()[0]["loc"][-1])
             known = [*Sheet.model_fields, *cls.model_fields]
             hint = "" if field in known else suggest(field, known)
-            raise InputError(f"{wire.refusal(error, str(path))}.{hint}") from None
+            raise InputError(f"{wire.to_protocol_error(error, str(path))}.{hint}") from None
         for key, sheet in file.characters.items():
             try:
                 check_actions([declared.action for declared in sheet.actions or []])

@@ -32,7 +32,7 @@ def validated(model: type[Model], value: Any, about: str) -> Model:
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        raise wire.refusal(error, about, "invalid_value") from None
+        raise wire.to_protocol_error(error, about, "invalid_value") from None
 
 
 def object_in(event: wire.Json, field: str) -> wire.Json:

@@ -5,7 +5,7 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backchat.pipeline.text.clauses import LONGEST_CLAUSE, ClauseSplitter
+from backchat.pipeline.text.clauses import MAX_CLAUSE_CHARS, ClauseSplitter
 from backchat.pipeline.text.speakable import SpeakableText
 from backchat.pipeline.voice.speech import join_clauses, split_words
 
@@ -136,4 +136,4 @@ def test_any_text_gives_the_same_clauses_however_it_arrives(text, first_clause_w
 def test_plain_prose_loses_no_word_and_no_clause_is_endless(words):
     early, late = stream([" ".join(words)], first_clause_words=4)
     assert "".join(early + late).replace(" ", "") == "".join(words)
-    assert all(len(clause) <= LONGEST_CLAUSE + 1 for clause in early + late)
+    assert all(len(clause) <= MAX_CLAUSE_CHARS + 1 for clause in early + late)

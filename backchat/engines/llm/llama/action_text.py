@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from backchat.pipeline.actions import Action, Call
-from backchat.pipeline.actions.parts import constants, listed, resolve
+from backchat.pipeline.actions.parts import as_list, constants, resolve
 from backchat.pipeline.actions.patterns import literal
 from backchat.pipeline.chat import Message
 
@@ -71,7 +71,7 @@ def _outline(schema: Any, document: dict[str, Any], followed: tuple[str, ...]) -
         return _outline(resolve(document, reference), document, (*followed, reference))
     if values := constants(schema):
         return "|".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
-    kinds = listed(schema.get("type", "any"))
+    kinds = as_list(schema.get("type", "any"))
     if "properties" not in schema and (
         parts := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
     ):

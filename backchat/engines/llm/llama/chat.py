@@ -15,8 +15,15 @@ from backchat.engines.llm.llama.intent import IntentPrompt, IntentQuery
 from backchat.engines.llm.llama.punctuation import PunctuationScorer
 from backchat.engines.llm.llama.reply import ReplyDecoder
 from backchat.engines.llm.llama.template import ChatTemplate
-from backchat.pipeline.actions import Action, callable_now
-from backchat.pipeline.chat import PLAIN, GenerationOptions, LlmChunk, Message, PunctuationOdds, check_room
+from backchat.pipeline.actions import Action, allowed_actions
+from backchat.pipeline.chat import (
+    PLAIN,
+    GenerationOptions,
+    LlmChunk,
+    Message,
+    PunctuationOdds,
+    check_context_fits,
+)
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.pipeline.scheduling.worker import Worker
@@ -52,11 +59,11 @@ class LlamaChat(LlamaEngine):
     async def generate(
         self, messages: Sequence[Message], deadline: Deadline, options: GenerationOptions = PLAIN
     ) -> AsyncIterator[LlmChunk]:
-        actions = callable_now(options.actions, options.allowed, options.required)
+        actions = allowed_actions(options.actions, options.allowed, options.required)
         prompt = await self._tokenizer.run(
             lambda: self.template.prompt(self._as_text(messages, options)), deadline
         )
-        check_room(len(prompt), self._settings)
+        check_context_fits(len(prompt), self._settings)
         limit = min(options.max_tokens or self._settings.max_tokens, self._settings.max_tokens)
         reply = ReplyDecoder(
             self.model, self.scheduler, self._tokenizer, self._settings, prompt, limit, deadline
@@ -104,7 +111,7 @@ class LlamaChat(LlamaEngine):
     ) -> tuple[list[int], list[int]]:
         """The tokens to prefill: the intent prompt's, if it will be used, and the conversation's."""
         prefix = self.template.prefix(self._as_text(messages, options))
-        check_room(len(prefix), self._settings, preparing=True)
+        check_context_fits(len(prefix), self._settings, prefilling=True)
         asked = options.actions and self.model.parameters < ASKED_BELOW
         return self._intent(options.actions).prefix if asked else [], prefix
 

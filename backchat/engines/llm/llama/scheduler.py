@@ -210,7 +210,7 @@ class Scheduler:
                 if active := [(stream, stream.slot) for stream in ready if stream.slot]:
                     self._step(active)
             if self._shares_cores and any(
-                stream.generated and stream.deadline.hands_over for stream in ready
+                stream.generated and stream.deadline.awaits_first_output for stream in ready
             ):
                 time.sleep(HANDOVER_PAUSE)  # let the voice take the cores if a first clause is finished
 

@@ -23,7 +23,7 @@ from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 from backchat.pipeline.scheduling.worker import PreemptibleCall, Worker
 from backchat.pipeline.voice.lexicon import NO_LEXICON, Lexicon
 from backchat.pipeline.voice.speech import Speech
-from backchat.pipeline.voice.voices import FASTEST, SLOWEST
+from backchat.pipeline.voice.voices import MAX_SPEED, MIN_SPEED
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class Piper:
         self, text: str, speed: float, speaker: int | None, lexicon: Lexicon, run: RunOptions = None
     ) -> Clause:
         respelling = lexicon.respell(text, ipa=self._config.phoneme_type == PhonemeType.ESPEAK)
-        speed = min(max(self._speed * speed, SLOWEST), FASTEST)
+        speed = min(max(self._speed * speed, MIN_SPEED), MAX_SPEED)
         return Clause(respelling, self._phonemiser, self._network, speed, speaker, run)
 
     async def _run(self, work: Callable[[RunOptions], T], deadline: Deadline) -> T:
