@@ -52,7 +52,7 @@ async def test_old_turns_leave_in_blocks_and_the_instructions_stay():
     assert prompts[-1][-3].text == "This is turn 98."
     rewrites = sum(later[: len(earlier)] != earlier for earlier, later in itertools.pairwise(prompts))
     assert 1 <= rewrites <= 10
-    assert [prompt[:-1] for prompt in prompts] == call.llm.prepared[:100], "each prompt was warm"
+    assert [prompt[:-1] for prompt in prompts] == call.llm.prefilled[:100], "each prompt was warm"
 
 
 @in_virtual_time

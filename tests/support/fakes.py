@@ -80,7 +80,7 @@ class Llm:
         self.prompts = []
         self.endings = {}
         self.requests = []
-        self.prepared = []
+        self.prefilled = []
         self.words_written = 0
 
     async def generate(self, messages, deadline, options=PLAIN):
@@ -91,9 +91,9 @@ class Llm:
 
     async def prefill(self, messages, options=PLAIN):
         check_context_fits(
-            sum(len(message.text.split()) for message in messages), self.settings, preparing=True
+            sum(len(message.text.split()) for message in messages), self.settings, prefilling=True
         )
-        self.prepared.append(messages)
+        self.prefilled.append(messages)
 
     async def score_punctuation(self, text, deadline):
         return self.endings.get(text)

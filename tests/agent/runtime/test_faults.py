@@ -212,7 +212,7 @@ async def test_a_conversation_ten_times_as_long_holds_no_more_and_has_no_longer_
             for number in range(40):
                 await g.say(f"Line {number}.")
             longest = max(map(len, server.llm.prompts))
-            for kept in (server.llm.prompts, server.llm.prepared, server.llm.requests):
+            for kept in (server.llm.prompts, server.llm.prefilled, server.llm.requests):
                 kept.clear()
             g.forget()
             sizes.append((objects(), longest))
