@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,8 @@ from backchat.threads import in_thread
 Direction = Literal["input", "output"]
 
 DRIVER_TIMEOUT = 3.0
+
+_driver_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,17 @@ def find_device(direction: Direction, wanted: str | None) -> Device:
     return found[0]
 
 
+@contextlib.contextmanager
+def _one_call_at_a_time() -> Iterator[None]:
+    """PortAudio can crash if two threads open or stop streams at once. A call that hangs is given up on."""
+    acquired = _driver_lock.acquire(timeout=DRIVER_TIMEOUT / 2)
+    try:
+        yield
+    finally:
+        if acquired:
+            _driver_lock.release()
+
+
 class DeviceStream:
     """One PortAudio stream. Calls into the driver have timeouts, since a lost device can hang them."""
 
@@ -95,6 +109,7 @@ class DeviceStream:
                 async with asyncio.timeout(self._latency + 0.5):
                     await in_thread(lambda: _close_stream(stream))
 
+    @_one_call_at_a_time()
     def _open(self) -> Any:
         sounddevice, device = _sounddevice(), self._device
         kind = sounddevice.InputStream if device.direction == "input" else sounddevice.OutputStream
@@ -117,6 +132,7 @@ class DeviceStream:
         raise BackchatError(f"cannot open {device} at {device.rate} Hz: {last_error}. {device.remedy}")
 
 
+@_one_call_at_a_time()
 def _close_stream(stream: Any) -> None:
     stream.stop(ignore_errors=True)  # lets what is buffered play out
     stream.close(ignore_errors=True)

@@ -12,7 +12,7 @@ import pytest
 
 from backchat import Audio, BackchatError, InputError, Speech
 from backchat.audio_io import sound_card
-from backchat.audio_io.portaudio import find_device
+from backchat.audio_io.portaudio import DeviceStream, find_device
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.pipeline.output.line import play_line
 
@@ -113,6 +113,29 @@ async def test_an_unplugged_device_is_an_error_even_if_its_driver_hangs(driver):
 
     with pytest.RaisesGroup(pytest.RaisesExc(BackchatError, match="unplugged"), flatten_subgroups=True):
         await play([], seconds=10, midway=unplug)
+
+
+async def test_two_devices_never_call_the_driver_at_the_same_time(driver):
+    overlapped, meeting = [], threading.Barrier(2)
+
+    def watched(call):
+        def watch(*args, **kwargs):
+            try:
+                meeting.wait(0.05)
+                overlapped.append(call)
+            except threading.BrokenBarrierError:
+                meeting.reset()
+            return call(*args, **kwargs)
+
+        return watch
+
+    driver.InputStream = driver.OutputStream = watched(driver._open)
+    streams = [DeviceStream(find_device(side, None), 0.04, lambda *_: None) for side in ("input", "output")]
+    await asyncio.gather(*(stream.open() for stream in streams))
+    for opened in driver.opened:
+        opened.stop = watched(opened.stop)
+    await asyncio.gather(*(stream.close() for stream in streams))
+    assert not overlapped and [opened.lost for opened in driver.opened] == [True, True]
 
 
 async def test_the_drivers_underruns_are_counted(driver):
