@@ -16,6 +16,7 @@ __all__ = [
     "ReplyStarted",
     "ReplyText",
     "SceneDone",
+    "UserPartial",
     "UserSpeaking",
     "UserTurn",
 ]
@@ -52,6 +53,15 @@ class UserSpeaking(Stamped):
     type: ClassVar[str] = "user.speaking"
     player: str
     speaking: bool
+
+
+@dataclass(frozen=True)
+class UserPartial(Stamped):
+    """The words of an open turn so far. Each replaces the last, and any word may still change."""
+
+    type: ClassVar[str] = "user.partial"
+    player: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -185,6 +195,7 @@ class Error(Stamped):
 
 Event = (
     UserSpeaking
+    | UserPartial
     | UserTurn
     | ReplyStarted
     | ReplyText

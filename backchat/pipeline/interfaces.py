@@ -5,7 +5,7 @@ Cancelling a call withdraws its work from the engine.
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,7 @@ DUPLEX_FRAME = 1920
 
 
 class LanguageModel(Protocol):
-    """Both calls raise `PromptTooLong` if the messages leave no room for a reply."""
+    """`generate` and `prefill` raise `PromptTooLong` if the messages leave no room for a reply."""
 
     async def generate(
         self, messages: Sequence[Message], deadline: Deadline, options: GenerationOptions = PLAIN
@@ -45,6 +45,11 @@ class LanguageModel(Protocol):
 
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
         """Get ready, when there is nothing more urgent, for a user's turn after these messages."""
+
+    async def prefill_turn(
+        self, messages: Sequence[Message], options: GenerationOptions, scored_text: str
+    ) -> None:
+        """Likewise for a turn that has begun with the last message, and for the scoring of its text."""
 
     async def score_punctuation(self, text: str, deadline: Deadline) -> PunctuationOdds | None:
         """None if this model cannot tell."""
@@ -68,6 +73,18 @@ class Voice(Protocol):
 class Recogniser(Protocol):
     async def transcribe(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
         """The words in `samples`, or nothing if they hold no speech."""
+
+
+class RecognitionStream(Recogniser, Protocol):
+    """Follows one stretch of speech. Each call gets all of its audio so far, and reuses the earlier work."""
+
+    async def partial(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
+        """A quick guess at the words, while the speech goes on."""
+
+
+@runtime_checkable
+class StreamingRecogniser(Recogniser, Protocol):
+    def open_stream(self) -> RecognitionStream: ...
 
 
 class TurnModel(Protocol):

@@ -32,6 +32,7 @@ TAGS: dict[type[Any], str] = {
     observations.FrameHeard: "FrameHeard",
     observations.GapPassed: "GapPassed",
     observations.Transcribed: "Transcribed",
+    observations.PartialTranscribed: "PartialTranscribed",
     observations.TurnModelScored: "EndingJudged",
     observations.PunctuationScored: "EndingWeighed",
     observations.ClauseWritten: "ClauseWritten",

@@ -62,6 +62,23 @@ class Recogniser:
         return words_in(samples)
 
 
+class StreamingRecogniser(Recogniser):
+    def __init__(self, delay=0.15, partial_delay=0.05):
+        super().__init__(delay)
+        self.partial_delay = partial_delay
+        self.partial_requests = []
+        self.streams_opened = 0
+
+    def open_stream(self):
+        self.streams_opened += 1
+        return self
+
+    async def partial(self, samples, hints, deadline):
+        self.partial_requests.append((samples, deadline.priority))
+        await asyncio.sleep(self.partial_delay)
+        return words_in(samples)
+
+
 class TurnModel:
     def __init__(self, probability):
         self.probability = probability
@@ -81,6 +98,7 @@ class Llm:
         self.endings = {}
         self.requests = []
         self.prefilled = []
+        self.prefilled_turns = []
         self.words_written = 0
 
     async def generate(self, messages, deadline, options=PLAIN):
@@ -94,6 +112,9 @@ class Llm:
             sum(len(message.text.split()) for message in messages), self.settings, prefilling=True
         )
         self.prefilled.append(messages)
+
+    async def prefill_turn(self, messages, options, scored_text):
+        self.prefilled_turns.append((messages, scored_text))
 
     async def score_punctuation(self, text, deadline):
         return self.endings.get(text)

@@ -12,7 +12,7 @@ from backchat.agent.core.replies.improvisation import Improvisation
 from backchat.agent.core.replies.reply import ReplyState
 from backchat.agent.core.state import CoreState
 from backchat.agent.messages import commands, observations
-from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill
+from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill, PrefillTurn
 from backchat.agent.messages.memory import Entry, Memory
 from backchat.agent.messages.merge import merged
 from backchat.agent.messages.persona import Persona
@@ -72,6 +72,11 @@ class CharacterState:
     def prefill(self) -> None:
         if self.current is None:
             self._state.decide(Prefill(self.name, self._prompt(self.persona), self.persona.options))
+
+    def prefill_turn(self, line: Entry | None, scored_text: str) -> None:
+        if self.current is None:
+            prompt = self._prompt(self.persona).answering(line)
+            self._state.decide(PrefillTurn(self.name, prompt, self.persona.options, scored_text))
 
     def remember(self, entry: Entry, before: str | None = None) -> None:
         self.history.add(self._state.with_id(entry), before)

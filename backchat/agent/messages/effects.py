@@ -19,6 +19,16 @@ class Transcribe:
 
 
 @dataclass(frozen=True)
+class TranscribePartial:
+    """Transcribe speech that is still going on, if the recogniser streams. A `Transcribe` cancels it."""
+
+    microphone: str
+    start: float
+    until: float
+    hints: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class RunTurnModel:
     """Ask the turn model whether this stretch of audio sounds finished."""
 
@@ -42,6 +52,17 @@ class Prefill:
     character: str
     prompt: Prompt
     options: GenerationOptions
+
+
+@dataclass(frozen=True)
+class PrefillTurn:
+    """Have the LLM read the beginning of an open turn, which is the last entry of `prompt`."""
+
+    character: str
+    prompt: Prompt
+    options: GenerationOptions
+    scored_text: str
+    """How the text of the turn's `ScorePunctuation` will begin. Empty if there will be none."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +113,11 @@ class Finish:
 
 Effect = (
     Transcribe
+    | TranscribePartial
     | RunTurnModel
     | ScorePunctuation
     | Prefill
+    | PrefillTurn
     | Summarise
     | Generate
     | Play

@@ -39,6 +39,15 @@ class Transcribed:
 
 
 @dataclass(frozen=True)
+class PartialTranscribed:
+    """The answer to `TranscribePartial`. A recogniser that does not stream gives none."""
+
+    microphone: str
+    until: float
+    text: str
+
+
+@dataclass(frozen=True)
 class TurnModelScored:
     """The answer to `RunTurnModel`: the probability that the turn is over, if the model could tell."""
 
@@ -114,7 +123,9 @@ class SilenceQueued:
     queued: bool
 
 
-InputObservation = FrameHeard | GapPassed | Transcribed | TurnModelScored | PunctuationScored
+InputObservation = (
+    FrameHeard | GapPassed | Transcribed | PartialTranscribed | TurnModelScored | PunctuationScored
+)
 GenerationObservation = ClauseWritten | SpeechWritten | ActionWritten | GenerationEnded
 Observation = (
     Command

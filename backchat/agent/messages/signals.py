@@ -21,6 +21,13 @@ class SpeechConfirmed:
 
 
 @dataclass(frozen=True)
+class WordsSettled:
+    """The beginning of the open turn on which the last two transcripts agree. It seldom changes again."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class IdleTimedOut:
     """Nobody spoke from `since` until `now`. The `TurnClosed` of an empty turn follows."""
 
@@ -48,5 +55,5 @@ class ReplyCommitted:
     id: RequestId
 
 
-InputSignal = SpeechStarted | SpeechConfirmed | IdleTimedOut | TurnClosed
+InputSignal = SpeechStarted | SpeechConfirmed | WordsSettled | IdleTimedOut | TurnClosed
 Signal = InputSignal | ReplyCommitted

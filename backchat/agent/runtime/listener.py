@@ -1,25 +1,26 @@
 """Runs VAD on one microphone, and keeps its recent audio for the recogniser and the turn model."""
 
+import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from backchat.agent.core.turns.tracker import AHEAD_SECONDS, FRAME_SECONDS, TAIL_FRAMES
 from backchat.agent.messages import commands, observations
-from backchat.agent.messages.effects import RunTurnModel, Transcribe
+from backchat.agent.messages.effects import RunTurnModel, Transcribe, TranscribePartial
 from backchat.agent.runtime.engines import Engines
 from backchat.agent.runtime.observer import Observer
 from backchat.audio_io.audio import LISTENING_RATE, VAD_FRAME, Audio, Framer, Resampler, Samples, rms, silence
 from backchat.audio_io.devices import Gap, Microphone, Stalled, endless_silence
 from backchat.errors import describe
-from backchat.pipeline.interfaces import VoiceStream
+from backchat.pipeline.interfaces import Recogniser, RecognitionStream, StreamingRecogniser, VoiceStream
 from backchat.pipeline.output.duplex import DuplexOutput
 from backchat.pipeline.output.reports import NoticeRaised, StageFailed
-from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.watchdog import Watchdog
 
 # Audio is kept this much longer than the longest turn, for a recogniser that is running late.
@@ -37,12 +38,16 @@ class ListenerContext(Protocol):
 
     def turn_decided(self, microphone: str) -> Awaitable[None]: ...
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
-async def transcribe(engines: Engines, samples: Samples, hints: Sequence[str]) -> str:
+
+async def transcribe(
+    engines: Engines, samples: Samples, hints: Sequence[str], stream: Recogniser | None = None
+) -> str:
     if engines.input_engines is None:
         return ""
     async with Watchdog("the recogniser", engines.settings.runtime.timeout):
-        return await engines.input_engines.recogniser.transcribe(samples, hints, Deadline.now())
+        return await (stream or engines.input_engines.recogniser).transcribe(samples, hints, Deadline.now())
 
 
 class Listener:
@@ -66,6 +71,10 @@ class Listener:
         self._frames: deque[Samples] = deque(maxlen=round(kept_seconds / FRAME_SECONDS))
         self._frame_count = 0
         self._offset = 0.0
+        self._stream: tuple[float, RecognitionStream] | None = None
+        """The recogniser's stream for the open turn, and where its audio starts."""
+        self._partial: asyncio.Task[None] | None = None
+        self._partials_failing = False
 
     @property
     def level(self) -> float:
@@ -86,12 +95,22 @@ class Listener:
         await self._hear_silence()
 
     async def transcribe(self, effect: Transcribe) -> None:
+        self._cancel_partial()
         try:
-            text = await transcribe(self._engines, self._between(effect.start, effect.until), effect.hints)
+            samples = self._between(effect.start, effect.until)
+            text = await transcribe(self._engines, samples, effect.hints, self._stream_from(effect.start))
         except Exception as error:
+            self.close_stream()
             self._post(observations.Transcribed(self._name, "", describe(error)))
         else:
             self._post(observations.Transcribed(self._name, text))
+
+    def start_partial(self, effect: TranscribePartial) -> None:
+        self._partial = self._context.spawn(self._transcribe_partial(effect))
+
+    def close_stream(self) -> None:
+        self._cancel_partial()
+        self._stream = None
 
     async def run_turn_model(self, effect: RunTurnModel) -> None:
         probability = None
@@ -103,6 +122,35 @@ class Listener:
         except Exception as error:
             self._post(NoticeRaised(f"the turn model failed ({describe(error)}); check turn.model"))
         self._post(observations.TurnModelScored(self._name, effect.until, probability))
+
+    def _cancel_partial(self) -> None:
+        if self._partial:
+            self._partial.cancel()
+
+    def _stream_from(self, start: float) -> RecognitionStream | None:
+        recogniser = self._engines.input_engines and self._engines.input_engines.recogniser
+        if not isinstance(recogniser, StreamingRecogniser):
+            return None
+        if self._stream is None or self._stream[0] != start:
+            self._stream = start, recogniser.open_stream()
+        return self._stream[1]
+
+    async def _transcribe_partial(self, effect: TranscribePartial) -> None:
+        """It gives way to replies. After a failure, the turn is transcribed afresh at its next pause."""
+        deadline = Deadline.now(WorkPriority.BACKGROUND)
+        try:
+            if (stream := self._stream_from(effect.start)) is None:
+                return
+            async with Watchdog("it", self._timeout, deadline.priority):
+                text = await stream.partial(self._between(effect.start, effect.until), effect.hints, deadline)
+        except Exception as error:
+            self._stream = None
+            if not self._partials_failing:
+                self._post(NoticeRaised(f"the recogniser gives no partial transcripts: {describe(error)}"))
+            self._partials_failing = True
+        else:
+            self._partials_failing = False
+            self._post(observations.PartialTranscribed(self._name, effect.until, text))
 
     async def _hear_silence(self) -> None:
         """Follow the end of the input with silence, so that its last turn ends like any other."""

@@ -35,9 +35,14 @@ async def fit_prompt(
     raise last_error
 
 
-async def prefill(llm: LanguageModel, effect: effects.Prefill, post: Post) -> None:
+async def prefill(llm: LanguageModel, effect: effects.Prefill | effects.PrefillTurn, post: Post) -> None:
     try:
-        await fit_prompt(effect.character, effect.prompt, partial(llm.prefill, options=effect.options), post)
+        if isinstance(effect, effects.PrefillTurn):
+            # No history is evicted for words that may never make a turn.
+            await llm.prefill_turn(effect.prompt.messages, effect.options, effect.scored_text)
+        else:
+            ask = partial(llm.prefill, options=effect.options)
+            await fit_prompt(effect.character, effect.prompt, ask, post)
     except PromptTooLong as error:
         if not effect.prompt.entries:
             post(NoticeRaised(f"{effect.character} has no room left for a conversation: {error}"))

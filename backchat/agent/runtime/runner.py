@@ -11,7 +11,7 @@ from backchat.agent.core.core import Core
 from backchat.agent.core.queries import Queries
 from backchat.agent.messages import commands, effects
 from backchat.agent.messages.observations import Observation
-from backchat.agent.messages.signals import Signal
+from backchat.agent.messages.signals import Signal, TurnClosed
 from backchat.agent.runtime import llm_requests
 from backchat.agent.runtime.engines import Engines
 from backchat.agent.runtime.generation import ReplyGeneration, Stages
@@ -143,6 +143,8 @@ class Runner:
                 continue
             if isinstance(decision, Event):
                 self.observer.emitted(decision)
+            elif isinstance(decision, TurnClosed):
+                self.listeners[decision.microphone].close_stream()
             self._emit(decision)
         if isinstance(observation, commands.CloseCharacter):
             if tasks := self._characters.pop(observation.character, None):
@@ -156,11 +158,13 @@ class Runner:
         match effect:
             case effects.Transcribe(microphone):
                 self.spawn(self.listeners[microphone].transcribe(effect))
+            case effects.TranscribePartial(microphone):
+                self.listeners[microphone].start_partial(effect)
             case effects.RunTurnModel(microphone):
                 self.spawn(self.listeners[microphone].run_turn_model(effect))
             case effects.ScorePunctuation():
                 self.spawn(llm_requests.score_punctuation(llm, effect, timeout, self.post))
-            case effects.Prefill(name):
+            case effects.Prefill(name) | effects.PrefillTurn(name):
                 self._characters[name].stop_prefilling()
                 if llm:
                     self._characters[name].prefilling = self.spawn(

@@ -44,6 +44,11 @@ class CustomLlm:
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
         check_context_fits(estimate_tokens(messages, options.actions), self.settings, prefilling=True)
 
+    async def prefill_turn(
+        self, messages: Sequence[Message], options: GenerationOptions, scored_text: str
+    ) -> None:
+        """A custom LLM has no way to read ahead."""
+
     async def score_punctuation(self, text: str, deadline: Deadline) -> None:
         """A custom LLM gives no token probabilities."""
 

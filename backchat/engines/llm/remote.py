@@ -86,6 +86,11 @@ class RemoteLlm:
     async def prefill(self, messages: Sequence[Message], options: GenerationOptions = PLAIN) -> None:
         check_context_fits(estimate_tokens(messages, options.actions), self._settings, prefilling=True)
 
+    async def prefill_turn(
+        self, messages: Sequence[Message], options: GenerationOptions, scored_text: str
+    ) -> None:
+        """A request for each partial transcript would only load the server."""
+
     async def write(self, prompt: TextOrChat, settings: LlmSettings) -> AsyncGenerator[LlmChunk, None]:
         if isinstance(prompt, str):
             raise InputError(f"a raw prompt needs a local model, and not {self._where}")

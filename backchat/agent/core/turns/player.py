@@ -55,6 +55,7 @@ class PlayerState:
         """The reply to the last turn and that turn's start, while the two turns may still become one."""
         self._earlier_text = ""
         """The text of the turn that the open one continues."""
+        self._caption = ""
 
     @property
     def floor_request(self) -> FloorRequest | None:
@@ -93,11 +94,16 @@ class PlayerState:
                 self._offset = observation.offset
             case observations.Transcribed():
                 self.tracker.take_transcript(observation.text)
+                self._announce_partial()
                 if observation.error:
                     failure = events.Error(
                         self._state.t, "recognition_failed", observation.error, **self._labels
                     )
                     self._state.decide(failure)
+            case observations.PartialTranscribed():
+                self.tracker.take_partial(observation.until, observation.text)
+                self._announce_partial()
+                self._act_on_partial()
             case observations.PunctuationScored():
                 self.tracker.take_punctuation(observation.text, observation.odds)
             case observations.TurnModelScored():
@@ -122,34 +128,63 @@ class PlayerState:
 
     def _advance_turn(self, character: CharacterState, turn: Turn, speakers: Sequence[FloorRequest]) -> None:
         tracker = self.tracker
-        draft, current = self._draft, (self._reply_request(character, turn), character.history.revision)
+        draft, current = self._draft, (self._reply_request(character, turn.text), character.history.revision)
         if draft and not (turn.transcribed and (draft.request, draft.revision) == current):
             self._discard_draft()
         if not turn.transcribed:
             return
-        if not self._deserves_answer(character, turn):
+        if not self._deserves_answer(character, turn.text):
             if turn.closed or tracker.silence >= tracker.settings.min_wait:
                 self._end_turn()
             return
-        if not (turn.confirmed or self._is_addressed(turn)):
+        if not (turn.confirmed or self._is_addressed(turn.text)):
             turn.deferred = True
             if tracker.is_over():
                 self._end_turn()
             return
-        if not turn.confirmed:
-            self._confirm_speech(character, turn)
-        if tracker.settings.interruptions:
-            interrupt_for(character, self.opened.player)
-        if not turn.confirmed:
-            turn.confirmed = True
-            self._join_last_turn(character, turn)
-        request = self._reply_request(character, turn)
+        self._take_floor(character, turn, turn.text)
+        request = self._reply_request(character, turn.text)
         floor_request = self.floor_request
         if floor_request and self.is_answered and self._floor.is_free(floor_request, speakers):
             self._answer(character, turn, request)
         elif floor_request and tracker.is_over():
             self._defer_turn(floor_request, turn, request)
         turn.deferred = self._draft is None
+
+    def _take_floor(self, character: CharacterState, turn: Turn, text: str) -> None:
+        """The speech has proved to be a turn, so it ends the reply that it is spoken over."""
+        if not turn.confirmed:
+            self._confirm_speech(character, turn)
+        if self.tracker.settings.interruptions:
+            interrupt_for(character, self.opened.player)
+        if not turn.confirmed:
+            turn.confirmed = True
+            self._join_last_turn(character, text)
+
+    def _announce_partial(self) -> None:
+        turn = self.tracker.turn
+        if not (turn and turn.partials.text and (turn.confirmed or self._is_addressed(turn.partials.text))):
+            return
+        caption = join_clauses([self._earlier_text, turn.partials.text])
+        if caption != self._caption:
+            self._caption = caption
+            self._state.decide(events.UserPartial(self._state.t, self.opened.player, caption, **self._labels))
+        if turn.partials.settled:
+            self._state.decide(signals.WordsSettled(turn.partials.settled))
+
+    def _act_on_partial(self) -> None:
+        """Settled words can prove a barge-in, and the LLM can read ahead, before the speaker pauses."""
+        character, turn = self.addressee, self.tracker.turn
+        if not (character and turn and turn.speaking):
+            return
+        settled = turn.partials.settled
+        if not self._rules.is_backchannel(settled) and self._is_addressed(settled):
+            turn.trusted = True
+            self._take_floor(character, turn, settled)
+        text = turn.partials.whole_words
+        if text and self.is_answered and self._is_addressed(text):
+            is_scored = self.tracker.is_endpointed and self._rules.asks_llm
+            character.prefill_turn(self._reply_request(character, text).trigger, text * is_scored)
 
     def _answer(self, character: CharacterState, turn: Turn, request: commands.RequestReply) -> None:
         tracker = self.tracker
@@ -161,10 +196,10 @@ class PlayerState:
             character.commit(draft)
             self._previous = None if turn.closed else (draft, self._turn_start)
 
-    def _join_last_turn(self, character: CharacterState, turn: Turn) -> None:
+    def _join_last_turn(self, character: CharacterState, text: str) -> None:
         """If the speaker had only paused, retract the reply and continue their last turn."""
         last, self._previous = self._previous, None
-        if last is None or self._rules.is_objection(turn.text):
+        if last is None or self._rules.is_objection(text):
             return
         reply, began = last
         is_latest = character.name == reply.request.character and character.last_reply == reply.id
@@ -172,9 +207,9 @@ class PlayerState:
             reply.retract()
             self._earlier_text, self._turn_start = reply.request.trigger.text, began
 
-    def _is_addressed(self, turn: Turn) -> bool:
+    def _is_addressed(self, text: str) -> bool:
         needs_waking = bool(self._rules.wake_phrases) and not self.tracker.push_to_talk
-        return not needs_waking or self._is_follow_up or self._rules.has_wake_word(turn.text)
+        return not needs_waking or self._is_follow_up or self._rules.has_wake_word(text)
 
     def _defer_turn(self, floor_request: FloorRequest, turn: Turn, request: commands.RequestReply) -> None:
         """Commit a turn that cannot be answered now, or is not to be answered at all."""
@@ -246,9 +281,9 @@ class PlayerState:
             request = commands.RequestReply(character.name)
             self._floor.queue(FloorRequest(character, FloorPriority.PROMPT, t), request, t)
 
-    def _reply_request(self, character: CharacterState, turn: Turn) -> commands.RequestReply:
+    def _reply_request(self, character: CharacterState, text: str) -> commands.RequestReply:
         player = self.opened.player
-        line = Entry("line", join_clauses([self._earlier_text, turn.text]), player)
+        line = Entry("line", join_clauses([self._earlier_text, text]), player)
         return commands.RequestReply(character.name, line, player, id=self.opened.id)
 
     def _words_end(self, turn: Turn) -> float:
@@ -256,12 +291,12 @@ class PlayerState:
         offset, arrived = self._last_voice
         return min(turn.words_end + offset, arrived)
 
-    def _deserves_answer(self, character: CharacterState, turn: Turn) -> bool:
+    def _deserves_answer(self, character: CharacterState, text: str) -> bool:
         replies = active_replies(character)
-        if replies and not self.tracker.push_to_talk and self._rules.is_backchannel(turn.text):
+        if replies and not self.tracker.push_to_talk and self._rules.is_backchannel(text):
             # "Yes" over the last word of a question is its answer.
-            return bool(turn.text) and any(reply.has_just_asked for reply in replies)
-        return bool(turn.text)
+            return bool(text) and any(reply.has_just_asked for reply in replies)
+        return bool(text)
 
     def _commit_turn(self, character: CharacterState, turn: Turn) -> Entry:
         player, end = self.opened.player, turn.words_end + self._last_voice[0]
@@ -279,7 +314,7 @@ class PlayerState:
         self.tracker.end_turn()
         if self._earlier_text and entry is None and self.addressee:
             self.addressee.remember(Entry("line", self._earlier_text, self.opened.player))
-        self._earlier_text = ""
+        self._earlier_text = self._caption = ""
         closed = signals.TurnClosed(self.opened.microphone, self.tracker.now)
         self._state.decide(
             events.UserSpeaking(self._state.t, self.opened.player, False, **self._labels),

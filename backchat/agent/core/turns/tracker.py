@@ -1,9 +1,10 @@
 """Follows one microphone's VAD scores and transcripts, and decides when its turn is over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from backchat.agent.core.turns.endpointing import EndpointingRules
-from backchat.agent.messages.effects import RunTurnModel, ScorePunctuation, Transcribe
+from backchat.agent.core.turns.partials import Partials
+from backchat.agent.messages.effects import RunTurnModel, ScorePunctuation, Transcribe, TranscribePartial
 from backchat.audio_io.audio import LISTENING_RATE, VAD_FRAME
 from backchat.config.settings import TurnSettings
 from backchat.pipeline.chat import PunctuationOdds
@@ -55,6 +56,7 @@ class Turn:
     earlier_parts: str = ""
     text: str = ""
     text_covers: float | None = None
+    partials: Partials = field(default_factory=Partials)
     words_end: float = 0.0
     """When the last word ended. Noise after it moves `end`, but not this."""
     scored_until: float | None = None
@@ -101,7 +103,7 @@ class TurnTracker:
         return self.now - (self.turn.end if self._is_hesitating(self.turn) else self.turn.words_end)
 
     @property
-    def _is_endpointed(self) -> bool:
+    def is_endpointed(self) -> bool:
         """Whether the endpointing rules decide when the turn ends, and not a button or a fixed wait."""
         is_fixed = self.push_to_talk or self.settings.min_wait == self.settings.max_wait
         return not is_fixed and not (self.turn and self.turn.closed)
@@ -144,13 +146,15 @@ class TurnTracker:
 
     def requests(
         self, hints: tuple[str, ...], may_run_turn_model: bool
-    ) -> list[Transcribe | RunTurnModel | ScorePunctuation]:
+    ) -> list[Transcribe | TranscribePartial | RunTurnModel | ScorePunctuation]:
         turn = self.turn
         if turn is None or self._transcribing:
             return []
         if not turn.transcribed:
             if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
-                return []
+                is_due = turn.partials.ask(turn.start, self.now)
+                return [TranscribePartial(self._microphone, turn.part_start, self.now, hints)] * is_due
+            turn.partials.cancel(self.now)
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
@@ -177,12 +181,18 @@ class TurnTracker:
             turn.text, turn.words_end = text, covers
             turn.scored_text, turn.punctuation = None, None
         turn.text_covers = covers
+        if turn.partials.text:
+            turn.partials.revise(turn.text)
         turn.trusted = turn.trusted or bool(text)
         wordless_limit = self.settings.max_wait * (HESITATION_FACTOR if self._is_hesitating(turn) else 1)
         if covers - (turn.words_end if text else turn.start) >= wordless_limit and not self.push_to_talk:
             # The detector has been hearing something for a long while, and none of it is words.
             turn.speaking, turn.closed, turn.end = False, True, covers
             self._noisy_until = self.now + self.settings.max_wait + NOISY_SECONDS
+
+    def take_partial(self, until: float, text: str) -> None:
+        if (turn := self.turn) and turn.partials.answer(until, self.now) and words_of(text):
+            turn.partials.revise(join_clauses([turn.earlier_parts, text]))
 
     def take_turn_score(self, until: float, probability: float | None) -> None:
         if self.turn and self.turn.scored_until == until:
@@ -223,11 +233,11 @@ class TurnTracker:
         self.turn, self._last_end, self._voiced_frames, self._faint_frames = None, self.now, 0, 0
 
     def _needs_turn_model(self, turn: Turn) -> bool:
-        is_used = self._has_turn_model and self._is_endpointed and bool(turn.text)
+        is_used = self._has_turn_model and self.is_endpointed and bool(turn.text)
         return is_used and not self._rules.is_conclusive(turn.text, turn.punctuation)
 
     def _needs_punctuation(self, turn: Turn) -> bool:
-        return self._is_endpointed and self._rules.is_worth_scoring(turn.text)
+        return self.is_endpointed and self._rules.is_worth_scoring(turn.text)
 
     def _awaits_punctuation(self, turn: Turn) -> bool:
         return self._needs_punctuation(turn) and not (turn.has_punctuation and turn.scored_text == turn.text)

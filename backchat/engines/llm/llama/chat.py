@@ -98,6 +98,18 @@ class LlamaChat(LlamaEngine):
             *(self.scheduler.prefill(tokens, reusable) for tokens, reusable in prompts if tokens)
         )
 
+    async def prefill_turn(
+        self, messages: Sequence[Message], options: GenerationOptions, scored_text: str
+    ) -> None:
+        prefix = await self._prefill_worker.run(
+            lambda: self.template.unfinished(self._as_text(messages, options)),
+            Deadline.now(WorkPriority.IDLE),
+        )
+        check_context_fits(len(prefix), self._settings)
+        await self.scheduler.prefill(prefix)
+        if scored_text and self._settings.slots > 1:
+            await self._punctuation.prefill(scored_text)
+
     async def score_punctuation(self, text: str, deadline: Deadline) -> PunctuationOdds | None:
         # Scoring needs a second slot, or it would evict the conversation's prompt.
         return await self._punctuation.score(text, deadline) if self._settings.slots > 1 else None

@@ -13,11 +13,11 @@ from backchat.engines.llm.llama.native import Context, Model
 from backchat.engines.llm.llama.scheduler import Scheduler
 from backchat.engines.llm.llama.template import ChatTemplate, plain_tokens
 from backchat.pipeline.chat import Message, PunctuationOdds
-from backchat.pipeline.scheduling.deadline import Deadline
+from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.worker import Worker
 
 SYSTEM_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
-MAX_WORDS = 20
+MAX_WORDS, WORDS_A_STEP = 20, 16
 MAX_TOKENS = 64
 # A model's scores are used only if it tells these apart.
 COMPLETE = ("Please close the window", "I need help with my homework")
@@ -51,8 +51,16 @@ class PunctuationScorer:
             )
         return await self._ask(text, deadline) if self._is_reliable else None
 
+    async def prefill(self, beginning: str) -> None:
+        if self._is_reliable:
+            prompt = await self._prompt(beginning, Deadline.now(WorkPriority.IDLE))
+            await self._scheduler.prefill(prompt, len(self._prefix))
+
+    async def _prompt(self, text: str, deadline: Deadline) -> list[int]:
+        return self._prefix + await self._tokenizer.run(partial(self._tokens, text), deadline)
+
     async def _ask(self, text: str, deadline: Deadline) -> PunctuationOdds:
-        prompt = self._prefix + await self._tokenizer.run(partial(self._tokens, text), deadline)
+        prompt = await self._prompt(text, deadline)
         found: list[PunctuationOdds] = []
 
         def note(context: Context, row: int) -> None:
@@ -65,5 +73,7 @@ class PunctuationScorer:
         return found[0]
 
     def _tokens(self, text: str) -> list[int]:
-        words = " ".join(_LAST_SENTENCE.sub(r"\1", _CLOSING_MARKS.sub("", text)).split()[-MAX_WORDS:])
+        sentence = _LAST_SENTENCE.sub(r"\1", _CLOSING_MARKS.sub("", text)).split()
+        # Words leave in steps, so that the beginning that was prefilled mostly stays.
+        words = " ".join(sentence[max(0, len(sentence) - MAX_WORDS) // WORDS_A_STEP * WORDS_A_STEP :])
         return plain_tokens(self._model, words[:1].upper() + words[1:])[-MAX_TOKENS:]

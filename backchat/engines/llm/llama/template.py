@@ -46,9 +46,15 @@ class ChatTemplate:
     def prefix(self, messages: Sequence[Message]) -> list[int]:
         """Tokens up to where the user's next words will begin."""
         *earlier, last = self._arrange([*messages, Message("user", "?")])
-        rendered = self._render([*earlier, last]).partition(f"@@message{len(earlier)}@@")
-        texts = [*(turn.text for turn in earlier), last.text.removesuffix("?")]
-        return self._tokenize(rendered[0] + rendered[1], texts)
+        return self._left_open([*earlier, Message("user", last.text.removesuffix("?"))])
+
+    def unfinished(self, messages: Sequence[Message]) -> list[int]:
+        """Tokens up to the end of the last message's text, which will go on."""
+        return self._left_open(self._arrange(messages))
+
+    def _left_open(self, turns: Sequence[Message]) -> list[int]:
+        before, last, _ = self._render(turns).partition(f"@@message{len(turns) - 1}@@")
+        return self._tokenize(before + last, [turn.text for turn in turns])
 
     def _shows_system_message(self) -> bool:
         try:
