@@ -94,6 +94,7 @@ class AsrSettings(Section):
     model: str | None = None
     language: Annotated[str, AfterValidator(_primary_language)] = "en"
     hints: Names = ()
+    streaming: bool = True
     device: Device = "cpu"
 
 

@@ -28,12 +28,21 @@ def _filters(bands: int) -> Samples:
 
 
 def log_mel(samples: Samples, bands: int, frames: int) -> Samples:
-    """[bands, frames] for `samples` followed by silence. Only the frames with sound in them are computed."""
+    """[bands, frames] for `samples` followed by silence."""
+    levels = mel_levels(samples, bands, frames)
+    return normalised(levels, levels.max())
+
+
+def normalised(levels: Samples, loudest: float) -> Samples:
+    return np.asarray((levels.clip(min=loudest - 8) + 4) / 4, np.float32)
+
+
+def mel_levels(samples: Samples, bands: int, frames: int) -> Samples:
+    """The logarithm of each band's power. Only the frames with sound in them are computed."""
     sounding = np.pad(samples, (0, min(WINDOW, frames * HOP - len(samples))))
     windows = sliding_window_view(np.pad(sounding, WINDOW // 2, mode="reflect"), WINDOW)[::HOP][:frames]
     power = np.abs(np.fft.rfft(windows * np.hanning(WINDOW + 1)[:-1])).astype(np.float32) ** 2
     mel = np.zeros((bands, frames), np.float32)
     # Not a matrix product: BLAS would leave its threads spinning on the cores that the model needs next.
     mel[:, : len(power)] = np.einsum("bf,tf->bt", _filters(bands), power)
-    level = np.log10(mel.clip(min=1e-10))
-    return np.asarray((level.clip(min=level.max() - 8) + 4) / 4, np.float32)
+    return np.asarray(np.log10(mel.clip(min=1e-10)))

@@ -44,24 +44,35 @@ def _model_of(graph: GraphProto) -> ModelProto:
 
 
 def encoder(weights: Weights) -> bytes:
-    """From `features` to the keys and values that each layer of the decoder attends to."""
+    """Encodes the `rows` of `features`, which also attend to the given keys and values of other positions.
+
+    It gives their keys and values: each of its own layers', and then those that the decoder attends to.
+    """
     graph = _Graph(weights, "encoder")
     x = "features"
     for name, stride in (("encoder/conv1", 1), ("encoder/conv2", 2)):
         x = graph.add(
             "Gelu", graph.add("Conv", x, *graph.floats(name, "weight", "bias"), pads=[1, 1], strides=[stride])
         )
-    x = graph.add("Add", graph.add("Transpose", x, perm=[0, 2, 1]), "positions")
+    x = graph.add("Gather", graph.add("Transpose", x, perm=[0, 2, 1]), "rows", axis=1)
+    x = graph.add("Add", x, "positions")
+    others, outputs = [], []
     for layer in layers_of(weights, "encoder"):
-        x = graph.feed_forward(graph.attend_to_self(x, layer)[0], layer)
+        others += [f"{layer}/other_keys", f"{layer}/other_values"]
+        query, *own = graph.query_keys_values(x, layer)
+        outputs += [graph.by_head(part, graph.heads) for part in own]
+        every = [graph.add("Concat", *pair, axis=2) for pair in zip(outputs[-2:], others[-2:], strict=True)]
+        found = graph.add("MultiHeadAttention", query, *every, "", "", "bias", num_heads=graph.heads)
+        x = graph.feed_forward(
+            graph.add("Add", x, graph.linear(found, f"{layer}/self_attention/linear_1")), layer
+        )
     x = graph.norm(x, "encoder")
-    by_head = graph.constant(np.array([0, 0, weights.count("decoder/num_heads"), -1]))
-    outputs = [
-        graph.add("Transpose", graph.add("Reshape", part, by_head), perm=[0, 2, 1, 3])
+    outputs += [
+        graph.by_head(part, weights.count("decoder/num_heads"))
         for layer in layers_of(weights, "decoder")
         for part in graph.split(graph.linear(x, f"{layer}/attention/linear_1"), 2)
     ]
-    return graph.finish(["features", "positions"], outputs)
+    return graph.finish(["features", "rows", "positions", "bias", *others], outputs)
 
 
 def decoder(weights: Weights) -> bytes:
@@ -71,19 +82,18 @@ def decoder(weights: Weights) -> bytes:
     for layer in layers_of(weights, "decoder"):
         sounds += [f"{layer}/sound_keys", f"{layer}/sound_values"]
         past += [f"{layer}/past_keys", f"{layer}/past_values"]
-        x, *state = graph.attend_to_self(x, layer, past[-2:])
+        x, *state = graph.attend_to_past(x, layer, past[-2:])
         present += state
         query = graph.linear(graph.norm(x, f"{layer}/attention"), f"{layer}/attention/linear_0")
-        found = graph.add("MultiHeadAttention", query, *sounds[-2:], num_heads=graph.heads)
+        found = graph.add("MultiHeadAttention", query, *sounds[-2:], "", "", "bias", num_heads=graph.heads)
         x = graph.feed_forward(graph.add("Add", x, graph.linear(found, f"{layer}/attention/linear_2")), layer)
     logits = graph.linear(graph.norm(graph.add("Gather", x, "rows", axis=1), "decoder"), "decoder/projection")
-    return graph.finish(["embedded", "rows", *sounds, *past], [logits, *present])
+    return graph.finish(["embedded", "rows", "bias", *sounds, *past], [logits, *present])
 
 
 class _Graph:
     def __init__(self, weights: Weights, side: str) -> None:
         self.heads = weights.count(f"{side}/num_heads")
-        self._many_rows = side == "encoder"
         self._unsigned = signed_products_overflow()
         self._weights = weights
         self._model = _model_of(helper.make_graph([], side, [], []))
@@ -110,28 +120,33 @@ class _Graph:
     def linear(self, x: str, name: str) -> str:
         matrix, steps = self._weights.bytes(f"{name}/weight")
         zero = self.constant(np.array(128, np.uint8)) if self._unsigned else ""
-        columns = np.ascontiguousarray(matrix.T)
+        # In blocks that fit the CPU's cache, which is several times as fast.
+        columns = np.hstack([matrix[at : at + 128].T.copy() for at in range(0, len(matrix), 128)])
         weights = self.constant(columns.view(np.uint8) ^ 128 if zero else columns), self.constant(steps), zero
         bias = self.floats(name, "bias")
-        if not self._many_rows:
-            return self.add("DynamicQuantizeMatMul", x, *weights, *bias)
         # The operator gives all rows one scale, and a few of Whisper's are far louder than the rest.
         peaks = self.add("ReduceMax", self.add("Abs", x), self.constant(np.array([2])))
         peaks = self.add("Max", peaks, self.constant(np.array(1e-9, np.float32)))
         product = self.add(
             "Mul", self.add("DynamicQuantizeMatMul", self.add("Div", x, peaks), *weights), peaks
         )
-        return self.add("Add", product, *bias)
+        return self.add("Add", product, *bias) if bias else product
 
-    def attend_to_self(self, x: str, layer: str, past: Iterable[str] = ()) -> list[str]:
-        """With a `past`, no token sees a later one, and the new state follows the result."""
-        name, past = f"{layer}/self_attention", list(past)
-        inputs = self.split(self.linear(self.norm(x, name), f"{name}/linear_0"), 3)
-        inputs += ["", "", "", *past] if past else []
+    def by_head(self, x: str, heads: int) -> str:
+        shape = self.constant(np.array([0, 0, heads, -1]))
+        return self.add("Transpose", self.add("Reshape", x, shape), perm=[0, 2, 1, 3])
+
+    def query_keys_values(self, x: str, layer: str) -> list[str]:
+        name = f"{layer}/self_attention"
+        return self.split(self.linear(self.norm(x, name), f"{name}/linear_0"), 3)
+
+    def attend_to_past(self, x: str, layer: str, past: Iterable[str]) -> list[str]:
+        """No token sees a later one. The new state follows the result."""
+        inputs = [*self.query_keys_values(x, layer), "", "", "", *past]
         found, *present = self._add_with_outputs(
-            1 + len(past), "MultiHeadAttention", *inputs, num_heads=self.heads, unidirectional=int(bool(past))
+            3, "MultiHeadAttention", *inputs, num_heads=self.heads, unidirectional=1
         )
-        return [self.add("Add", x, self.linear(found, f"{name}/linear_1")), *present]
+        return [self.add("Add", x, self.linear(found, f"{layer}/self_attention/linear_1")), *present]
 
     def feed_forward(self, x: str, layer: str) -> str:
         wide = self.add("Gelu", self.linear(self.norm(x, f"{layer}/ffn"), f"{layer}/ffn/linear_0"))

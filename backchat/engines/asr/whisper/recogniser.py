@@ -11,7 +11,10 @@ from tokenizers import Tokenizer
 
 from backchat.audio_io.audio import LISTENING_RATE, Samples
 from backchat.engines.asr.whisper import runtimes
+from backchat.engines.asr.whisper.decoder import SpecialTokens
+from backchat.engines.asr.whisper.runtimes import EarlierWork
 from backchat.engines.mel import FRAMES_PER_SECOND, HOP
+from backchat.engines.onnx_call import RunOptions
 from backchat.errors import InputError
 from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
@@ -34,7 +37,11 @@ class _Hypothesis:
     text: str
     confidence: float
     is_surely_speech: bool
-    looped: bool
+    ran_out: bool
+
+    @property
+    def words(self) -> str:
+        return self.text if self.is_surely_speech or self.confidence > CONFIDENT else ""
 
 
 class Whisper:
@@ -45,47 +52,64 @@ class Whisper:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             # The token for silence was renamed in large-v3.
             silence = "nospeech" if self._tokenizer.token_to_id("<|nospeech|>") else "nocaptions"
-            self.special_tokens = runtimes.SpecialTokens(
-                *self._token_ids("startoftranscript", "endoftext", silence)
-            )
+            self.special_tokens = SpecialTokens(*self._token_ids("startoftranscript", "endoftext", silence))
             self.runtime = runtimes.load(folder, self.special_tokens, threads, gpu)
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"asr.model: cannot load {folder}: {error}") from error
         self._tokenizer.encode_special_tokens = True
         self._task = self._token_ids("startoftranscript", *self._language_tokens(language), "notimestamps")
-        self._worker = Worker("whisper", compute if gpu is None else ComputeScheduler())
+        self.worker = Worker("whisper", compute if gpu is None else ComputeScheduler())
 
     def __str__(self) -> str:
         return "Whisper"
 
     async def transcribe(self, samples: Samples, hints: Sequence[str], deadline: Deadline) -> str:
         jobs = (partial(self.read, piece, hints) for piece in _pieces(samples))
-        return join_clauses([await self._worker.run(job, deadline) for job in jobs])
+        return join_clauses([await self.worker.run(job, deadline) for job in jobs])
 
-    def read(self, samples: Samples, hints: Sequence[str] = ()) -> str:
-        hypothesis = self._decode(samples, hints, whole_window=False)
+    def read(
+        self,
+        samples: Samples,
+        hints: Sequence[str] = (),
+        earlier: EarlierWork | None = None,
+        run: RunOptions = None,
+    ) -> str:
+        hypothesis = self._decode(samples, hints, False, earlier, run)
         # Retry a doubtful or repeated result with the whole window. It may be a lone word such as "Stop".
         may_be_words = hypothesis.is_surely_speech or hypothesis.confidence > DOUBTFUL
-        if may_be_words and (hypothesis.looped or hypothesis.confidence <= CONFIDENT):
-            hypothesis = self._decode(samples, hints, whole_window=True)
-        return hypothesis.text if hypothesis.is_surely_speech or hypothesis.confidence > CONFIDENT else ""
+        looped = hypothesis.ran_out or bool(_REPEATS.search(hypothesis.text))
+        if may_be_words and (looped or hypothesis.confidence <= CONFIDENT):
+            hypothesis = self._decode(samples, hints, True, None, run)
+        return hypothesis.words
+
+    def guess(self, samples: Samples, hints: Sequence[str], earlier: EarlierWork, run: RunOptions) -> str:
+        """Like `read`, but a doubtful result is left out, and not tried again."""
+        hypothesis = self._decode(samples, hints, False, earlier, run)
+        return "" if hypothesis.ran_out or hypothesis.confidence <= CONFIDENT else hypothesis.text
 
     def close(self) -> None:
-        self._worker.close()
+        self.worker.close()
 
-    def _decode(self, samples: Samples, hints: Sequence[str], whole_window: bool) -> _Hypothesis:
+    def _decode(
+        self,
+        samples: Samples,
+        hints: Sequence[str],
+        whole_window: bool,
+        earlier: EarlierWork | None,
+        run: RunOptions,
+    ) -> _Hypothesis:
         prompt = self._hint_tokens(hints) + self._task
         # Scripts other than Latin take several tokens a syllable.
         per_second = 16 if self.runtime.is_multilingual else 8
         max_tokens = min(MAX_TOKENS // 2, 12 + per_second * len(samples) // LISTENING_RATE)
-        decoded = self.runtime.decode(samples, prompt, max_tokens, whole_window)
+        decoded = self.runtime.decode(samples, prompt, max_tokens, whole_window, earlier, run)
         tokens = decoded.tokens
         text = self._tokenizer.decode(tokens).strip()
         return _Hypothesis(
             text,
             confidence=decoded.mean_log_probability - 1.5 * decoded.no_speech_probability,
             is_surely_speech=decoded.no_speech_probability < SURELY_SPEECH,
-            looped=len(tokens) >= max_tokens or bool(_REPEATS.search(text)),
+            ran_out=len(tokens) >= max_tokens,
         )
 
     def _hint_tokens(self, hints: Sequence[str]) -> list[int]:
@@ -116,13 +140,17 @@ class Whisper:
         return [token for token in found if token is not None]
 
 
+def quietest_moment(samples: Samples, earliest: int, latest: int) -> int:
+    """The middle of the quietest fifth of a second between two samples."""
+    energy = np.square(samples[earliest:latest]).reshape(-1, HOP).sum(axis=1)
+    span = FRAMES_PER_SECOND // 5
+    return earliest + (int(np.convolve(energy, np.ones(span), "valid").argmin()) + span // 2) * HOP
+
+
 def _pieces(samples: Samples) -> Iterator[Samples]:
     """Pieces that fit Whisper's window, each cut at the quietest moment of its last ten seconds."""
     while len(samples) > LONGEST_PIECE:
-        earliest = LONGEST_PIECE - 10 * LISTENING_RATE
-        energy = np.square(samples[earliest:LONGEST_PIECE]).reshape(-1, HOP).sum(axis=1)
-        span = FRAMES_PER_SECOND // 5
-        cut = earliest + (int(np.convolve(energy, np.ones(span), "valid").argmin()) + span // 2) * HOP
+        cut = quietest_moment(samples, LONGEST_PIECE - 10 * LISTENING_RATE, LONGEST_PIECE)
         yield samples[:cut]
         samples = samples[cut:]
     if len(samples):

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from backchat.audio_io.audio import Audio, Samples, silence
-from backchat.engines.tts.piper.network import Network, RunOptions
+from backchat.engines.onnx_call import RunOptions
+from backchat.engines.tts.piper.network import Network
 from backchat.engines.tts.piper.phonemes import Phonemiser
 from backchat.pipeline.voice.lexicon import MARK, Respelling
 from backchat.pipeline.voice.speech import Speech, spread_words

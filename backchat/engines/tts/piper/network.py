@@ -3,22 +3,18 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 from piper import PiperConfig
 
 from backchat.audio_io.audio import Samples
+from backchat.engines.onnx_call import RunOptions, run_session
 from backchat.engines.onnx_session import open_session
 from backchat.engines.tts.piper.files import MODEL, VOCODER
-from backchat.pipeline.scheduling.worker import Preempted
 
 CONTEXT_FRAMES = 13
 """How far, each way, a frame's sound depends on its neighbours. It is 10 in all but the `high` voices."""
-
-RunOptions: TypeAlias = onnxruntime.RunOptions | None
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Network:
         }
         number = config.default_speaker_id if speaker is None else speaker
         chosen = {"sid": np.array([number], np.int64)} if config.num_speakers > 1 else {}
-        frames, lengths, *_ = _run(self.session, inputs | chosen, run)
+        frames, lengths, *_ = run_session(self.session, inputs | chosen, run)
         size = frames.shape[-1] * (config.hop_length if self._vocoder else 1)
         return ClauseFrames(frames, size, (lengths.ravel() * config.hop_length).astype(np.int64), chosen)
 
@@ -66,15 +62,8 @@ class Network:
         first = max(0, start // hop - CONTEXT_FRAMES)
         frames = encoded.frames[..., first : -(-stop // hop) + CONTEXT_FRAMES]
         began = time.perf_counter()
-        [samples] = _run(self._vocoder, {self._vocoder.get_inputs()[0].name: frames} | encoded.speaker, run)
+        [samples] = run_session(
+            self._vocoder, {self._vocoder.get_inputs()[0].name: frames} | encoded.speaker, run
+        )
         self.vocoder_speed = max(self.vocoder_speed, samples.size / self.rate / (time.perf_counter() - began))
         return samples.ravel()[start - first * hop : stop - first * hop]
-
-
-def _run(session: onnxruntime.InferenceSession, inputs: dict[str, Any], run: RunOptions) -> list[Samples]:
-    try:
-        return list(session.run(None, inputs, run))
-    except Exception as error:  # onnxruntime's exceptions share no base class
-        if run is not None and run.terminate:
-            raise Preempted from error
-        raise

@@ -2,30 +2,28 @@
 
 import json
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import onnxruntime
 from piper import PhonemeType, PiperConfig, PiperVoice
 
+from backchat.engines.onnx_call import RunOptions, run_preemptible
 from backchat.engines.tts.piper.clause import Clause
 from backchat.engines.tts.piper.files import CONFIG, name_of_voice
-from backchat.engines.tts.piper.network import Network, RunOptions
+from backchat.engines.tts.piper.network import Network
 from backchat.engines.tts.piper.phonemes import Phonemiser
 from backchat.errors import InputError
 from backchat.pipeline.graph import Flow
 from backchat.pipeline.interfaces import SPEECH_BOUND, Voice
 from backchat.pipeline.scheduling.deadline import Deadline
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
-from backchat.pipeline.scheduling.worker import PreemptibleCall, Worker
+from backchat.pipeline.scheduling.worker import Worker
 from backchat.pipeline.voice.lexicon import NO_LEXICON, Lexicon
 from backchat.pipeline.voice.speech import Speech
 from backchat.pipeline.voice.voices import MAX_SPEED, MIN_SPEED
-
-T = TypeVar("T")
 
 # In seconds. A reply's first piece is short so that it comes soon, and none keeps other callers waiting long.
 FIRST_PIECE, PIECE = 0.3, 1.2
@@ -75,9 +73,13 @@ class Piper:
         async for text in texts:
             # All of a clause is due when its start is, so that a busy machine pauses between clauses only.
             due = replace(deadline)
-            clause = await self._run(partial(self._clause, text, speed, speaker, lexicon), due)
+            clause = await run_preemptible(
+                self._worker, partial(self._clause, text, speed, speaker, lexicon), due
+            )
             while not clause.is_whole:
-                yield await self._run(partial(clause.next_piece, seconds if in_pieces else math.inf), due)
+                yield await run_preemptible(
+                    self._worker, partial(clause.next_piece, seconds if in_pieces else math.inf), due
+                )
                 seconds = PIECE
 
     def synthesise(
@@ -95,14 +97,6 @@ class Piper:
         respelling = lexicon.respell(text, ipa=self._config.phoneme_type == PhonemeType.ESPEAK)
         speed = min(max(self._speed * speed, MIN_SPEED), MAX_SPEED)
         return Clause(respelling, self._phonemiser, self._network, speed, speaker, run)
-
-    async def _run(self, work: Callable[[RunOptions], T], deadline: Deadline) -> T:
-        def prepare() -> PreemptibleCall[T]:
-            run = onnxruntime.RunOptions()
-            run.log_severity_level = 4  # being stopped is no error
-            return PreemptibleCall(partial(work, run), partial(setattr, run, "terminate", True))
-
-        return await self._worker.run_preemptible(prepare, deadline)
 
 
 @dataclass(frozen=True)
