@@ -85,7 +85,9 @@ class Loader:
         if input_engines:
             await llm.score_punctuation("Hello.", Deadline.now())  # the first call tests the model
         chained = await self.duplex() if "duplex" in kinds else None
-        return Engines(self._settings, llm, named, input_engines, chained, await in_thread(identities))
+        drafts_are_free = not any(spec.is_remote or spec.is_custom for spec in (specs["llm"], specs["tts"]))
+        files = await in_thread(identities)
+        return Engines(self._settings, llm, named, input_engines, chained, files, drafts_are_free)
 
     async def budget(self, *kinds: EngineKind, optional_voices: Sequence[str] = ()) -> MemoryPlan:
         """Check these engines, and lower their settings until they fit beside those budgeted before."""

@@ -77,6 +77,8 @@ class EngineSpec(Generic[Engine]):
     """Whether the budget must allow for torch itself."""
     is_remote = False
     """A remote engine is loaded first, so that a wrong address fails before any download."""
+    is_custom = False
+    """Whether it is someone else's code, which is not scheduled and may charge for each call."""
 
     def check(self, settings: Settings) -> None:
         """Raise `InputError` if a package, device or voice is missing. This runs before any download."""

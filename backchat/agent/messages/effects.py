@@ -43,6 +43,8 @@ class ScorePunctuation:
 
     microphone: str
     text: str
+    early: bool = False
+    """Whether `text` is a partial transcript, which gets only idle time. A later request cancels it."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,15 @@ class Generate:
     source: Prompt | str
     """What the LLM is asked, or the exact line."""
     persona: Persona
+    early: bool = False
+    """Whether it answers a partial transcript. It then gets only idle time, until `Promote`."""
+
+
+@dataclass(frozen=True)
+class Promote:
+    """The speaker has paused after the very words that an early draft answers."""
+
+    reply: int
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,7 @@ Effect = (
     | PrefillTurn
     | Summarise
     | Generate
+    | Promote
     | Play
     | Pause
     | Drop

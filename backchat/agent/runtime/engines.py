@@ -28,6 +28,8 @@ class Engines:
     duplex: DuplexModel | None = None
     identities: Mapping[str, str] = field(default_factory=dict)
     """Which file each stage was loaded from."""
+    drafts_are_free: bool = True
+    """Whether the LLM and the voice run under the scheduler, so that a spare draft costs only idle time."""
 
     @property
     def has_turn_model(self) -> bool:

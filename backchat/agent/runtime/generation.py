@@ -1,5 +1,6 @@
 """A reply's generation: LLM -> speakable text -> clauses -> voice -> output, in one task group."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,7 @@ from backchat.pipeline.output.playout import Output
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 from backchat.pipeline.scheduling.watchdog import Watchdog
 from backchat.pipeline.text.clauses import TEXT_BOUND, clauses_of
+from backchat.pipeline.voice.pacing import ReplyPace
 from backchat.pipeline.voice.speech import CHARACTERS_PER_SECOND, Speech
 
 
@@ -48,16 +50,29 @@ class ReplyGeneration:
         self._post = post
         self._usage = Usage()
         self._call: Call | None = None
+        self._pace = ReplyPace(asyncio.get_running_loop().time)
+        self._max_held_seconds = engines.settings.audio.buffer
+        self._may_begin = asyncio.Event()
+        if engines.drafts_are_free or not effect.early:
+            self._may_begin.set()
+        self._priority = WorkPriority.BACKGROUND if effect.persona.background else WorkPriority.FOREGROUND
         # Two deadlines, so that the voice gets the cores from the LLM as soon as there is a clause.
-        priority = WorkPriority.BACKGROUND if effect.persona.background else WorkPriority.FOREGROUND
+        priority = WorkPriority.IDLE if effect.early else self._priority
         self._next_clause = Deadline.now(priority)
         self._next_speech = Deadline.now(priority)
         self._next_clause.awaits_first_output = effect.persona.medium == "speech"
-        self._watchdog = Watchdog("the LLM or the voice", engines.settings.runtime.timeout, priority)
+        self._watchdog = Watchdog("the LLM or the voice", engines.settings.runtime.timeout, self._priority)
+
+    def promote(self) -> None:
+        self._next_clause.promote(self._priority)
+        self._next_speech.promote(self._priority)
+        self._pace.postpone()
+        self._may_begin.set()
 
     async def run(self) -> None:
         trace.reply_id.set(self._id)
         ended = observations.GenerationEnded(self._id)
+        await self._may_begin.wait()
         try:
             async with self._watchdog:
                 await self._generate()
@@ -99,6 +114,7 @@ class ReplyGeneration:
             if isinstance(item, Call):
                 self._call = item
                 return
+            self._pace.note_text(item)
             yield item
 
     async def _speak(self, text: Flow[str]) -> None:
@@ -111,7 +127,9 @@ class ReplyGeneration:
         if persona.name and not scripted:
             text = text.through(partial(_without_speaker_label, persona.name))
         has_early_clause = persona.medium == "speech" and not scripted
-        clauses = clauses_of(text, self._first_clause_words if has_early_clause else 0)
+        clauses = clauses_of(
+            text, self._first_clause_words if has_early_clause else 0, self._pace.is_clause_due
+        )
         for text_stage in self._stages.text:
             clauses = clauses.through(text_stage)
         if persona.medium == "captions":
@@ -122,9 +140,23 @@ class ReplyGeneration:
         speech = voice.speak(clauses.through(self._report_clauses), self._next_speech)
         for speech_stage in self._stages.speech:
             speech = speech.through(speech_stage, SPEECH_BOUND)
+        held: list[Speech] = []
         async for sound in speech:
             trace.trace("voice", text=sound.text, audio=sound.audio)
+            self._watchdog.feed()
             self._next_speech.extend(sound.audio.seconds)
+            self._pace.note_speech(sound)
+            held.append(sound)
+            is_full = sum(piece.audio.seconds for piece in held) >= self._max_held_seconds
+            if self._pace.has_started or self._pace.can_play_through or is_full:
+                await self._write(held)
+        await self._write(held)
+
+    async def _write(self, held: list[Speech]) -> None:
+        while held:
+            if not self._pace.has_started:
+                self._pace.start()
+            sound = held.pop(0)
             with self._watchdog.suspended():
                 await self._output.write(self._id, sound)
             self._post(observations.SpeechWritten(self._id, sound.audio.seconds, sound.text, sound.words))
@@ -135,6 +167,7 @@ class ReplyGeneration:
                 raise TypeError(f"a text stage yielded {type(clause).__name__}, not str")
             if text := clause.strip():
                 trace.trace("clause", text=text)
+                self._pace.note_clause(text)
                 self._next_clause.extend(len(text) / CHARACTERS_PER_SECOND)
                 self._post(observations.ClauseWritten(self._id, text, self._usage))
                 yield text

@@ -53,11 +53,11 @@ async def prefill(llm: LanguageModel, effect: effects.Prefill | effects.PrefillT
 async def score_punctuation(
     llm: LanguageModel | None, effect: effects.ScorePunctuation, max_seconds: float, post: Post
 ) -> None:
-    odds = None
+    odds, deadline = None, Deadline.now(WorkPriority.IDLE if effect.early else WorkPriority.FOREGROUND)
     if llm:
         with suppress(Exception):  # the draft meets the same fault, and reports it
             async with Watchdog("the LLM", max_seconds):
-                odds = await llm.score_punctuation(effect.text, Deadline.now())
+                odds = await llm.score_punctuation(effect.text, deadline)
     post(observations.PunctuationScored(effect.microphone, effect.text, odds))
 
 

@@ -69,7 +69,8 @@ class Runner:
         self._stepped = asyncio.Event()
         self._tasks: set[Task] = set()
         self._listening: dict[str, Task] = {}
-        self._generating: dict[int, Task] = {}
+        self._generating: dict[int, tuple[ReplyGeneration, Task]] = {}
+        self._scoring: dict[str, Task] = {}
         self._failure: BaseException | None = None
         self.over: asyncio.Future[None] = loop.create_future()
         observer.begin(lambda: self.clock(), lambda message: self.post(NoticeRaised(message)))
@@ -145,6 +146,7 @@ class Runner:
                 self.observer.emitted(decision)
             elif isinstance(decision, TurnClosed):
                 self.listeners[decision.microphone].close_stream()
+                self._stop_scoring(decision.microphone)
             self._emit(decision)
         if isinstance(observation, commands.CloseCharacter):
             if tasks := self._characters.pop(observation.character, None):
@@ -162,8 +164,10 @@ class Runner:
                 self.listeners[microphone].start_partial(effect)
             case effects.RunTurnModel(microphone):
                 self.spawn(self.listeners[microphone].run_turn_model(effect))
-            case effects.ScorePunctuation():
-                self.spawn(llm_requests.score_punctuation(llm, effect, timeout, self.post))
+            case effects.ScorePunctuation(microphone):
+                self._stop_scoring(microphone)
+                work = llm_requests.score_punctuation(llm, effect, timeout, self.post)
+                self._scoring[microphone] = self.spawn(work)
             case effects.Prefill(name) | effects.PrefillTurn(name):
                 self._characters[name].stop_prefilling()
                 if llm:
@@ -176,12 +180,14 @@ class Runner:
                     self._characters[name].summarising = self.spawn(work)
             case effects.Generate():
                 self._generate(effect)
+            case effects.Promote(reply):
+                self._generating[reply][0].promote()
             case effects.Play(name, reply, at):
                 self._characters[name].output.play(reply, at)
             case effects.Pause(name):
                 self._characters[name].output.pause()
             case effects.Drop(name, reply):
-                self._generating.pop(reply).cancel()
+                self._generating.pop(reply)[1].cancel()
                 self._characters[name].output.drop(reply)
             case effects.Finish():
                 self._end(None)
@@ -193,7 +199,11 @@ class Runner:
         character.stop_prefilling()
         character.output.hold(effect.reply)
         generation = ReplyGeneration(effect, self._engines, self._stages, character.output, self.post)
-        self._generating[effect.reply] = self.spawn(generation.run())
+        self._generating[effect.reply] = generation, self.spawn(generation.run())
+
+    def _stop_scoring(self, microphone: str) -> None:
+        if task := self._scoring.pop(microphone, None):
+            task.cancel()
 
     def _on_task_done(self, task: Task) -> None:
         self._tasks.remove(task)

@@ -34,6 +34,8 @@ _ENTRY_POINT_ADAPTERS = _INSTANCE_ADAPTERS | {"tts": partial(adapt_voice, config
 class InstanceSpec(EngineSpec[Any]):
     """An object that the user passed. It is checked at once, and never closed."""
 
+    is_custom = True
+
     def __init__(self, kind: EngineKind, engine: object, settings: Settings) -> None:
         self._name = engine.__name__ if inspect.isclass(engine) else type(engine).__name__
         self._adapt = partial(_INSTANCE_ADAPTERS[kind], engine, f"the {_NOUNS[kind]} {self._name}")
@@ -49,6 +51,8 @@ class InstanceSpec(EngineSpec[Any]):
 @dataclass(frozen=True)
 class EntryPointSpec(EngineSpec[Any]):
     """An installed package's factory, from `Settings` to an engine. Only `load` imports it."""
+
+    is_custom = True
 
     kind: EngineKind
     entry_point: EntryPoint

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
 
-RECHECK_SECONDS = 0.01
+RECHECK_SECONDS = 0.005
 HANDOFF_SECONDS = 0.01
 """Enough time for one stage's result to become the next stage's call."""
 

@@ -1,6 +1,6 @@
 """Splits streaming text into clauses for synthesis: a short first clause, then sentences."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import regex
@@ -41,10 +41,19 @@ _HAS_WORDS = regex.compile(r"[\p{L}\p{N}]")
 _STRAY_PUNCTUATION = regex.compile(r"\A(?:[,;:!?…]|\.(?!\d)|\s)+|\s+(?=[,.;:!?]+(?:\s|\Z))")
 
 
+IsDue = Callable[[int], bool]
+"""Whether a clause of so many characters must go to the voice now, finished or not."""
+
+
+def never_due(length: int) -> bool:
+    return False
+
+
 class ClauseSplitter:
     """Splits text incrementally. With `first_clause_words` at 0, it returns whole sentences only."""
 
-    def __init__(self, first_clause_words: int) -> None:
+    def __init__(self, first_clause_words: int, is_due: IsDue = never_due) -> None:
+        self._is_due = is_due
         self._first_clause_words = first_clause_words
         self._emitted_chars = 0
         self._text = ""
@@ -60,6 +69,8 @@ class ClauseSplitter:
                     clauses += self._take(cut)
             elif self._text and not self._text.endswith(" "):
                 self._text += " "
+        if self._first_clause_words and self._is_due(len(self._text)) and (cut := self._forced_cut()):
+            clauses += self._take(cut)
         return clauses
 
     def flush(self) -> list[str]:
@@ -84,10 +95,14 @@ class ClauseSplitter:
                 return cut
         if len(text) <= limit:
             return None
+        last_resort = len(text) - 1 if len(text) > MAX_CLAUSE_CHARS else None
+        return self._forced_cut() or last_resort
+
+    def _forced_cut(self) -> int | None:
+        text = self._text
         if pause := _PAUSE.search(text, pos=len(text) // 4):
             return pause.end()
-        last_resort = len(text) - 1 if len(text) > MAX_CLAUSE_CHARS else None
-        return self._between_words(len(text.split()) // 2, words_after=2) or last_resort
+        return self._between_words(len(text.split()) // 2, words_after=2)
 
     def _first_cut(self) -> int | None:
         if pause := _PAUSE.search(self._text):
@@ -106,8 +121,10 @@ class ClauseSplitter:
         return None
 
 
-async def split_clauses(pieces: AsyncIterator[str], first_clause_words: int) -> AsyncIterator[str]:
-    splitter = ClauseSplitter(first_clause_words)
+async def split_clauses(
+    pieces: AsyncIterator[str], first_clause_words: int, is_due: IsDue = never_due
+) -> AsyncIterator[str]:
+    splitter = ClauseSplitter(first_clause_words, is_due)
     async for piece in pieces:
         for clause in splitter.feed(piece):
             yield clause
@@ -115,8 +132,8 @@ async def split_clauses(pieces: AsyncIterator[str], first_clause_words: int) -> 
         yield clause
 
 
-def clauses_of(text: Flow[str], first_clause_words: int) -> Flow[str]:
+def clauses_of(text: Flow[str], first_clause_words: int, is_due: IsDue = never_due) -> Flow[str]:
     """Clean an LLM's raw text and split it into clauses for the voice."""
     return text.through(make_speakable, TEXT_BOUND).through(
-        partial(split_clauses, first_clause_words=first_clause_words)
+        partial(split_clauses, first_clause_words=first_clause_words, is_due=is_due)
     )

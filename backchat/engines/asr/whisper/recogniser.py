@@ -25,7 +25,7 @@ LONGEST_PIECE = 25 * LISTENING_RATE
 MAX_HINT_TOKENS = 100
 MAX_TOKENS = 448
 # Given noise, Whisper makes up a word or two, but with little confidence.
-CONFIDENT, DOUBTFUL = -1.8, -2.4
+CONFIDENT, CREDIBLE, DOUBTFUL = -1.8, -2.2, -2.4
 # A lone word scores as low, so it is kept if the probability of no speech is below this.
 SURELY_SPEECH = 0.33
 
@@ -39,9 +39,8 @@ class _Hypothesis:
     is_surely_speech: bool
     ran_out: bool
 
-    @property
-    def words(self) -> str:
-        return self.text if self.is_surely_speech or self.confidence > CONFIDENT else ""
+    def scores_above(self, confidence: float) -> bool:
+        return self.is_surely_speech or self.confidence > confidence
 
 
 class Whisper:
@@ -75,12 +74,17 @@ class Whisper:
         run: RunOptions = None,
     ) -> str:
         hypothesis = self._decode(samples, hints, False, earlier, run)
-        # Retry a doubtful or repeated result with the whole window. It may be a lone word such as "Stop".
-        may_be_words = hypothesis.is_surely_speech or hypothesis.confidence > DOUBTFUL
-        looped = hypothesis.ran_out or bool(_REPEATS.search(hypothesis.text))
-        if may_be_words and (looped or hypothesis.confidence <= CONFIDENT):
+        # A doubtful result may be a lone word such as "Stop", which a truncated window makes worse.
+        is_suspect = hypothesis.confidence <= CONFIDENT or bool(_REPEATS.search(hypothesis.text))
+        if hypothesis.scores_above(DOUBTFUL) and (
+            hypothesis.ran_out or (is_suspect and self.runtime.truncates)
+        ):
             hypothesis = self._decode(samples, hints, True, None, run)
-        return hypothesis.words
+        return (
+            hypothesis.text
+            if hypothesis.scores_above(CONFIDENT if self.runtime.truncates else CREDIBLE)
+            else ""
+        )
 
     def guess(self, samples: Samples, hints: Sequence[str], earlier: EarlierWork, run: RunOptions) -> str:
         """Like `read`, but a doubtful result is left out, and not tried again."""

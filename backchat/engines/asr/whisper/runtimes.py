@@ -31,6 +31,8 @@ class EarlierWork:
 
 class Runtime(Protocol):
     is_multilingual: bool
+    truncates: bool
+    """Whether it skips silence by cutting the window short, which can make the decoder doubt or repeat."""
 
     def decode(
         self,
@@ -58,6 +60,8 @@ def load(folder: Path, special_tokens: SpecialTokens, threads: int, gpu: int | N
 
 
 class OnCTranslate2:
+    truncates = True
+
     def __init__(self, folder: Path, threads: int, gpu: int | None = None) -> None:
         import ctranslate2
 
@@ -93,6 +97,8 @@ class OnCTranslate2:
 
 class OnOnnx:
     """On a CPU it writes a token several times as fast, and it can build on its earlier work."""
+
+    truncates = False
 
     def __init__(self, folder: Path, special_tokens: SpecialTokens, threads: int) -> None:
         weights = Weights(folder / "model.bin")

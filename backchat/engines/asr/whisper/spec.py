@@ -10,7 +10,7 @@ from backchat.config.settings import Settings
 from backchat.engines import placement
 from backchat.engines.asr.whisper import files
 from backchat.engines.asr.whisper.recogniser import Whisper
-from backchat.engines.asr.whisper.runtimes import OnOnnx, suits_onnx
+from backchat.engines.asr.whisper.runtimes import suits_onnx
 from backchat.engines.asr.whisper.stream import StreamingWhisper
 from backchat.engines.memory_use import MB, Footprint, MemoryUse, gpu_pool, size_of
 from backchat.engines.spec import EngineSpec, Fetchers, LoadContext
@@ -44,9 +44,7 @@ class WhisperSpec(EngineSpec[Recogniser]):
         )
         await whisper.transcribe(silence(LISTENING_RATE), (), Deadline.now())
         # CTranslate2 encodes all the audio again for each partial transcript, which only a GPU can afford.
-        return (
-            StreamingWhisper(whisper) if isinstance(whisper.runtime, OnOnnx) or gpu is not None else whisper
-        )
+        return whisper if whisper.runtime.truncates and gpu is None else StreamingWhisper(whisper)
 
 
 def _gpu(settings: Settings, notify: Notify | None) -> int | None:

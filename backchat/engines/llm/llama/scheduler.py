@@ -169,7 +169,7 @@ class Scheduler:
             peers = [stream for stream in ready if stream.deadline.priority == first.priority]
             # Admit one long prefill at most, between pauses: it makes the step several times slower.
             long = [stream for stream in peers if self._is_long_prefill(stream)]
-            pause_is_over = self._long_prefills_paused_until <= max(first.at, time.monotonic())
+            pause_is_over = self._long_prefills_paused_until <= max(first.start_by, time.monotonic())
             deferred = long[1:] if pause_is_over or len(long) == len(self.slots.all) else long
             return [stream for stream in peers if stream not in deferred]
         prefills = [stream for stream in self._streams if not stream.sampler]
@@ -185,7 +185,7 @@ class Scheduler:
     def _deadline_of(self, stream: _Stream) -> Deadline:
         if self._is_long_prefill(stream):
             return Deadline(
-                max(stream.deadline.at, self._long_prefills_paused_until), stream.deadline.priority
+                max(stream.deadline.start_by, self._long_prefills_paused_until), stream.deadline.priority
             )
         return stream.deadline
 

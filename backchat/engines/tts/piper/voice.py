@@ -72,7 +72,7 @@ class Piper:
         seconds = FIRST_PIECE
         async for text in texts:
             # All of a clause is due when its start is, so that a busy machine pauses between clauses only.
-            due = replace(deadline)
+            due = deadline.snapshot()
             clause = await run_preemptible(
                 self._worker, partial(self._clause, text, speed, speaker, lexicon), due
             )
