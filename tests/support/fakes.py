@@ -67,6 +67,7 @@ class StreamingRecogniser(Recogniser):
         super().__init__(delay)
         self.partial_delay = partial_delay
         self.partial_requests = []
+        self.partials_running = 0
         self.streams_opened = 0
 
     def open_stream(self):
@@ -75,7 +76,11 @@ class StreamingRecogniser(Recogniser):
 
     async def partial(self, samples, hints, deadline):
         self.partial_requests.append((samples, deadline.priority))
-        await asyncio.sleep(self.partial_delay)
+        self.partials_running += 1
+        try:
+            await asyncio.sleep(self.partial_delay)
+        finally:
+            self.partials_running -= 1
         return words_in(samples)
 
 
@@ -220,6 +225,10 @@ class Call:
     @property
     def turns(self):
         return [turn.text for turn in self.all(events.UserTurn)]
+
+    @property
+    def captions(self):
+        return [partial.text for partial in self.all(events.UserPartial)]
 
     @property
     def heard(self):

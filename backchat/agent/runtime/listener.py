@@ -75,6 +75,8 @@ class Listener:
         """The recogniser's stream for the open turn, and where its audio starts."""
         self._partial: asyncio.Task[None] | None = None
         self._partials_failing = False
+        self._unanswered_seconds = 0.0
+        """How long cancelled partials have been waited for, since the last one that was answered."""
 
     @property
     def level(self) -> float:
@@ -137,20 +139,31 @@ class Listener:
 
     async def _transcribe_partial(self, effect: TranscribePartial) -> None:
         """It gives way to replies. After a failure, the turn is transcribed afresh at its next pause."""
-        deadline = Deadline.now(WorkPriority.BACKGROUND)
+        deadline, asked_at = Deadline.now(WorkPriority.BACKGROUND), self._context.clock()
         try:
             if (stream := self._stream_from(effect.start)) is None:
                 return
-            async with Watchdog("it", self._timeout, deadline.priority):
+            async with Watchdog("it", self._timeout):
                 text = await stream.partial(self._between(effect.start, effect.until), effect.hints, deadline)
+        except asyncio.CancelledError:
+            # Every pause cancels it, so a recogniser that hangs would seldom meet the watchdog.
+            self._unanswered_seconds += self._context.clock() - asked_at
+            if self._unanswered_seconds >= self._timeout:
+                self._report_no_partials(
+                    f"it is stuck or too busy, and gave none in {self._timeout:g} s of speech"
+                )
+            raise
         except Exception as error:
             self._stream = None
-            if not self._partials_failing:
-                self._post(NoticeRaised(f"the recogniser gives no partial transcripts: {describe(error)}"))
-            self._partials_failing = True
+            self._report_no_partials(describe(error))
         else:
-            self._partials_failing = False
+            self._partials_failing, self._unanswered_seconds = False, 0.0
             self._post(observations.PartialTranscribed(self._name, effect.until, text))
+
+    def _report_no_partials(self, reason: str) -> None:
+        if not self._partials_failing:
+            self._post(NoticeRaised(f"the recogniser gives no partial transcripts: {reason}"))
+        self._partials_failing = True
 
     async def _hear_silence(self) -> None:
         """Follow the end of the input with silence, so that its last turn ends like any other."""

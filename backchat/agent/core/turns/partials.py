@@ -17,6 +17,10 @@ class Partials:
     text: str = ""
     settled: str = ""
     """The beginning of `text` that the transcript before it had too."""
+    caption: str = ""
+    """The text of the last `user.partial`."""
+    prefilled: str = ""
+    """The words that the LLM was last asked to read."""
     _asked_at: float | None = None
     _rests_until: float = 0.0
 

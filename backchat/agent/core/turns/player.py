@@ -15,15 +15,14 @@ from backchat.agent.core.floor import (
 )
 from backchat.agent.core.replies.reply import Labels, ReplyState
 from backchat.agent.core.state import CoreState
+from backchat.agent.core.turns.continuation import Continuation
 from backchat.agent.core.turns.endpointing import EndpointingRules
 from backchat.agent.core.turns.idle import IdleTimer
+from backchat.agent.core.turns.partials import Partials
 from backchat.agent.core.turns.tracker import AHEAD_SECONDS, Turn, TurnTracker
 from backchat.agent.messages import commands, observations, signals
 from backchat.agent.messages.memory import Entry
-from backchat.pipeline.voice.speech import join_clauses
 
-# Speech that starts before this much of a reply has played continues the last turn, and is no barge-in.
-CONTINUATION_SECONDS = 0.6
 # How long the end of a reply may still be coming back to the microphone.
 ECHO_SECONDS = 0.5
 
@@ -51,11 +50,7 @@ class PlayerState:
         self._last_voice = (0.0, 0.0)
         """The microphone's offset, and the session's time, when the voice was last heard."""
         self._is_follow_up = False
-        self._previous: tuple[ReplyState, float] | None = None
-        """The reply to the last turn and that turn's start, while the two turns may still become one."""
-        self._earlier_text = ""
-        """The text of the turn that the open one continues."""
-        self._caption = ""
+        self._continuation = Continuation()
 
     @property
     def floor_request(self) -> FloorRequest | None:
@@ -94,7 +89,7 @@ class PlayerState:
                 self._offset = observation.offset
             case observations.Transcribed():
                 self.tracker.take_transcript(observation.text)
-                self._announce_partial()
+                self._follow_words()
                 if observation.error:
                     failure = events.Error(
                         self._state.t, "recognition_failed", observation.error, **self._labels
@@ -102,8 +97,7 @@ class PlayerState:
                     self._state.decide(failure)
             case observations.PartialTranscribed():
                 self.tracker.take_partial(observation.until, observation.text)
-                self._announce_partial()
-                self._act_on_partial()
+                self._follow_words()
             case observations.PunctuationScored():
                 self.tracker.take_punctuation(observation.text, observation.odds)
             case observations.TurnModelScored():
@@ -159,32 +153,44 @@ class PlayerState:
             interrupt_for(character, self.opened.player)
         if not turn.confirmed:
             turn.confirmed = True
-            self._join_last_turn(character, text)
+            if self._rules.is_objection(text):
+                self._continuation.rule_out()
+            elif (began := self._continuation.join(character)) is not None:
+                self._turn_start = began
 
-    def _announce_partial(self) -> None:
-        turn = self.tracker.turn
-        if not (turn and turn.partials.text and (turn.confirmed or self._is_addressed(turn.partials.text))):
-            return
-        caption = join_clauses([self._earlier_text, turn.partials.text])
-        if caption != self._caption:
-            self._caption = caption
-            self._state.decide(events.UserPartial(self._state.t, self.opened.player, caption, **self._labels))
-        if turn.partials.settled:
-            self._state.decide(signals.WordsSettled(turn.partials.settled))
-
-    def _act_on_partial(self) -> None:
-        """Settled words can prove a barge-in, and the LLM can read ahead, before the speaker pauses."""
+    def _follow_words(self) -> None:
+        """Use the words so far. At a pause, the draft does the rest."""
         character, turn = self.addressee, self.tracker.turn
-        if not (character and turn and turn.speaking):
+        if not (character and turn and turn.partials.text):
             return
+        if not (turn.confirmed or self._is_addressed(turn.partials.text)):
+            return
+        if turn.speaking:
+            self._barge_in_early(character, turn)
+            self._read_ahead(character, turn.partials)
+        self._caption(turn.partials)
+
+    def _barge_in_early(self, character: CharacterState, turn: Turn) -> None:
         settled = turn.partials.settled
-        if not self._rules.is_backchannel(settled) and self._is_addressed(settled):
+        if not (turn.confirmed or self._rules.is_backchannel(settled)) and self._is_addressed(settled):
             turn.trusted = True
             self._take_floor(character, turn, settled)
-        text = turn.partials.whole_words
-        if text and self.is_answered and self._is_addressed(text):
+
+    def _read_ahead(self, character: CharacterState, partials: Partials) -> None:
+        text = partials.whole_words
+        # Each request cancels the last, so the same words are not asked for twice.
+        if text and text != partials.prefilled and self.is_answered and character.current is None:
+            partials.prefilled = text
             is_scored = self.tracker.is_endpointed and self._rules.asks_llm
-            character.prefill_turn(self._reply_request(character, text).trigger, text * is_scored)
+            character.prefill_turn(self._reply_request(character, text).trigger, text if is_scored else "")
+
+    def _caption(self, partials: Partials) -> None:
+        caption = self._continuation.with_earlier_text(partials.text)
+        if caption != partials.caption:
+            partials.caption = caption
+            self._state.decide(events.UserPartial(self._state.t, self.opened.player, caption, **self._labels))
+        if partials.settled:
+            self._state.decide(signals.WordsSettled(partials.settled))
 
     def _answer(self, character: CharacterState, turn: Turn, request: commands.RequestReply) -> None:
         tracker = self.tracker
@@ -194,18 +200,10 @@ class PlayerState:
             self._draft = None
             draft.request = replace(request, trigger=self._commit_turn(character, turn))
             character.commit(draft)
-            self._previous = None if turn.closed else (draft, self._turn_start)
-
-    def _join_last_turn(self, character: CharacterState, text: str) -> None:
-        """If the speaker had only paused, retract the reply and continue their last turn."""
-        last, self._previous = self._previous, None
-        if last is None or self._rules.is_objection(text):
-            return
-        reply, began = last
-        is_latest = character.name == reply.request.character and character.last_reply == reply.id
-        if reply.interrupted and is_latest and reply.request.trigger and not reply.has_acted:
-            reply.retract()
-            self._earlier_text, self._turn_start = reply.request.trigger.text, began
+            if turn.closed:
+                self._continuation.rule_out()
+            else:
+                self._continuation.allow(draft, self._turn_start)
 
     def _is_addressed(self, text: str) -> bool:
         needs_waking = bool(self._rules.wake_phrases) and not self.tracker.push_to_talk
@@ -248,9 +246,7 @@ class PlayerState:
         self._is_follow_up = reply is not None or t - character.quiet_since <= settings.follow_up
         # Audio that comes faster than real time says nothing of how much of the reply its speaker had heard.
         is_live = self._turn_start <= t + AHEAD_SECONDS
-        is_continuation = is_live and reply is not None and reply.position < CONTINUATION_SECONDS
-        if not (is_continuation and self._previous and self._previous[0] is reply):
-            self._previous = None
+        self._continuation.start_turn(over=reply if is_live else None)
         turn.awaits_barge_in = settings.interruptions and character.is_speaking
         speaking = events.UserSpeaking(t, self.opened.player, True, **self._labels)
         self._state.decide(speaking, signals.SpeechStarted(turn.start, turn.awaits_barge_in))
@@ -283,7 +279,7 @@ class PlayerState:
 
     def _reply_request(self, character: CharacterState, text: str) -> commands.RequestReply:
         player = self.opened.player
-        line = Entry("line", join_clauses([self._earlier_text, text]), player)
+        line = Entry("line", self._continuation.with_earlier_text(text), player)
         return commands.RequestReply(character.name, line, player, id=self.opened.id)
 
     def _words_end(self, turn: Turn) -> float:
@@ -292,6 +288,8 @@ class PlayerState:
         return min(turn.words_end + offset, arrived)
 
     def _deserves_answer(self, character: CharacterState, text: str) -> bool:
+        if not text and self._continuation.earlier_text:
+            return True  # partial words retracted the last turn's reply, and then proved to be noise
         replies = active_replies(character)
         if replies and not self.tracker.push_to_talk and self._rules.is_backchannel(text):
             # "Yes" over the last word of a question is its answer.
@@ -300,7 +298,10 @@ class PlayerState:
 
     def _commit_turn(self, character: CharacterState, turn: Turn) -> Entry:
         player, end = self.opened.player, turn.words_end + self._last_voice[0]
-        text, continues = join_clauses([self._earlier_text, turn.text]), bool(self._earlier_text)
+        text, continues = (
+            self._continuation.with_earlier_text(turn.text),
+            bool(self._continuation.earlier_text),
+        )
         entry = self._state.with_id(Entry("line", text, player))
         self._end_turn(replace(entry, text=turn.text))
         self._idle.stop(character)
@@ -312,9 +313,9 @@ class PlayerState:
     def _end_turn(self, entry: Entry | None = None) -> None:
         self._discard_draft()
         self.tracker.end_turn()
-        if self._earlier_text and entry is None and self.addressee:
-            self.addressee.remember(Entry("line", self._earlier_text, self.opened.player))
-        self._earlier_text = self._caption = ""
+        earlier_text, self._continuation.earlier_text = self._continuation.earlier_text, ""
+        if earlier_text and entry is None and self.addressee:
+            self.addressee.remember(Entry("line", earlier_text, self.opened.player))
         closed = signals.TurnClosed(self.opened.microphone, self.tracker.now)
         self._state.decide(
             events.UserSpeaking(self._state.t, self.opened.player, False, **self._labels),
