@@ -4,11 +4,12 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import regex
-from rich.console import Console, Group
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.live import Live
 from rich.text import Text
 
@@ -47,6 +48,31 @@ def open_display(conversation: "Conversation", *, as_json: bool, live: bool = Tr
         yield plain_display(as_json=as_json)
 
 
+@contextmanager
+def open_replay_display() -> Iterator[Show]:
+    """The transcript, with live captions below it in a terminal."""
+    console = Console(highlight=False, soft_wrap=True)
+    transcript, captions = _Transcript(console), _Captions()
+
+    def show(event: events.Event) -> None:
+        captions.show(event)
+        transcript.show(event)
+
+    live = Live(
+        captions, console=console, refresh_per_second=10, transient=True, redirect_stderr=sys.stderr.isatty()
+    )
+    with live if console.is_interactive else nullcontext():
+        yield show
+
+
+def _label(speaker: str) -> str:
+    return f"{printable(f'{speaker}:'):<6} "
+
+
+def _name_of(event: events.UserPartial | events.UserTurn) -> str:
+    return event.player if event.npc else "you"
+
+
 def _show_json(event: events.Event) -> None:
     print(json.dumps(event.to_dict()))
 
@@ -59,7 +85,7 @@ class _Transcript:
     def show(self, event: events.Event) -> None:
         match event:
             case events.UserTurn():
-                self._print_line(event.player if event.npc else "you", "bold cyan", event.text)
+                self._print_line(_name_of(event), "bold cyan", event.text)
             case events.ReplyStarted():
                 self._delays[event.reply] = event.delay
             case events.ReplyAction():
@@ -90,18 +116,52 @@ class _Transcript:
             self._console.print(Text(f"       after {delay.total * 1000:.0f} ms ({parts}){underruns}", "dim"))
 
     def _print_line(self, speaker: str, style: str, text: str, remark: str = "") -> None:
-        label = printable(f"{speaker}:").ljust(6)
         self._console.print(
-            Text.assemble((f"{label} ", style), printable(text), (printable(remark), "yellow"))
+            Text.assemble((_label(speaker), style), printable(text), (printable(remark), "yellow"))
         )
 
 
+class _Captions:
+    """One dim line for each player who is speaking, with as many of their latest words as fit."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, events.UserPartial] = {}
+
+    def show(self, event: events.Event) -> None:
+        if isinstance(event, events.UserPartial):
+            self._latest[event.player] = event
+        elif isinstance(event, events.UserSpeaking):
+            self._latest.pop(event.player, None)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for partial in list(self._latest.values()):  # a copy, since another thread draws
+            label, words = _label(_one_line(_name_of(partial))), _one_line(partial.text)
+            line = label + _last_cells(words, options.max_width - cell_len(label))
+            yield Text(line, "dim", no_wrap=True, overflow="crop")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _last_cells(text: str, width: int) -> str:
+    if cell_len(text) <= width:
+        return text
+    kept = ""
+    for character in reversed(regex.findall(r"\X", text)):
+        if cell_len(character + kept) >= width:
+            break
+        kept = character + kept
+    return f"…{kept}"
+
+
 class _LiveView:
-    """Shows the current reply, the input level and the state, below the scrolling transcript."""
+    """Shows the current reply, the caption, the input level and the state, below the scrolling transcript."""
 
     def __init__(self, conversation: "Conversation", console: Console) -> None:
         self._conversation = conversation
         self._transcript = _Transcript(console)
+        self._captions = _Captions()
         self._user_speaking = False
         self._agent_state = "listening"
         self._clauses: list[str] = []
@@ -118,6 +178,7 @@ class _LiveView:
                 self._clauses.append(event.text)
             case events.ReplyDone():
                 self._agent_state, self._clauses = "listening", []
+        self._captions.show(event)
         self._transcript.show(event)
 
     def __rich__(self) -> Group:
@@ -132,4 +193,4 @@ class _LiveView:
             ("Ctrl-C ends", "dim"),
         )
         reply = Text.assemble(("agent: ", "bold green"), " ".join(self._clauses))
-        return Group(reply, status) if self._clauses else Group(status)
+        return Group(reply, self._captions, status) if self._clauses else Group(self._captions, status)

@@ -14,7 +14,7 @@ from backchat.audio_io.devices import BLOCK_SECONDS
 from backchat.audio_io.files import AudioWriter
 from backchat.audio_io.portaudio import Device, find_device
 from backchat.audio_io.sound_card import CardLoudspeaker
-from backchat.cli.display import Show, notify, plain_display, printable
+from backchat.cli.display import Show, notify, open_replay_display, plain_display, printable
 from backchat.config.settings import Settings
 from backchat.errors import BackchatError, InputError
 from backchat.events import Error, Event, Notice
@@ -62,9 +62,9 @@ async def replay(path: Path, settings: Settings, options: ReplayOptions, set_key
     part = (event for event in takewhile(lambda e: e.t <= options.end, replayed) if event.t >= options.start)
     show, kept = plain_display(as_json=options.as_json), []
     if not (options.output or options.report or options.as_json) and (device := _loudspeaker(settings)):
-        await _play(
-            recording, options, part, show, CardLoudspeaker(device, settings.audio.latency, notify), replayed
-        )
+        loudspeaker = CardLoudspeaker(device, settings.audio.latency, notify)
+        with open_replay_display() as show_live:
+            await _play(recording, options, part, show_live, loudspeaker, replayed)
     for event in part:
         show(event)
         if options.report:
