@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 import soundfile
@@ -13,6 +13,8 @@ from playwright.sync_api import expect
 from backchat import load_settings
 from backchat.server.app import Server
 from backchat.server.plain import listening
+from tests.support import fakes
+from tests.support.serving import fake_server
 
 PATIENCE_MS = 90_000
 SPEECH = (
@@ -208,22 +210,81 @@ def test_a_blocked_microphone_is_explained_and_a_phone_needs_no_sideways_scrolli
     assert visit.page.evaluate("document.documentElement.scrollWidth") == 320
 
 
-@pytest.fixture
-def loading_server():
-    """Has a token, and never gets its models. Playwright holds this thread's event loop."""
-    server = Server(load_settings({"server.port": 0, "server.token": TOKEN}))
+@contextmanager
+def on_another_loop(serving):
+    """Playwright holds this thread's event loop."""
     stack, loop = AsyncExitStack(), asyncio.new_event_loop()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(loop.run_forever)
         try:
-            url = asyncio.run_coroutine_threadsafe(
-                stack.enter_async_context(listening(server)), loop
-            ).result()
-            yield url.replace("ws", "http", 1)
+            yield asyncio.run_coroutine_threadsafe(stack.enter_async_context(serving), loop).result()
             asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
         finally:
             loop.call_soon_threadsafe(loop.stop)
     loop.close()
+
+
+class Dictated:
+    """A streaming recogniser that hears whatever the test says."""
+
+    def __init__(self):
+        self.so_far = self.final = ""
+
+    def open_stream(self):
+        return self
+
+    async def partial(self, samples, hints, deadline):
+        return self.so_far
+
+    async def transcribe(self, samples, hints, deadline):
+        return self.final
+
+
+@pytest.fixture
+def dictation(tab):
+    """A visit with push-to-talk held, and a detector that takes everything for speech."""
+    recogniser = Dictated()
+    with on_another_loop(fake_server(recogniser=recogniser, detector=fakes.Detector(floor=-1))) as served:
+        visit = Visit(tab, served.url)
+        tab.context.grant_permissions(["microphone"])
+        tab.locator("#transcript").click()
+        tab.keyboard.down("Space")
+        yield visit, recogniser
+        assert visit.errors == []
+
+
+def test_a_caption_is_revised_below_the_other_entries_and_replaced_by_its_turn(dictation):
+    visit, recogniser = dictation
+    caption = visit.page.locator(".caption")
+    recogniser.so_far = "How <i>fast</i>"
+    expect(caption).to_have_text("How <i>fast</i>")
+    visit.as_the_game("npc.close", npc="nobody")
+    expect(visit.page.locator(".error + .caption")).to_be_visible()
+    recogniser.so_far = "How far is"
+    expect(caption).to_have_text("How far is")
+    recogniser.final = "How far is the mill?"
+    visit.page.keyboard.up("Space")
+    expect(visit.page.locator(".turn .bubble")).to_have_text("How far is the mill?")
+    assert caption.count() == 0
+
+
+@pytest.mark.parametrize("ending", ["no words", "socket lost"])
+def test_a_caption_that_makes_no_turn_is_removed(dictation, ending):
+    visit, recogniser = dictation
+    recogniser.so_far = "Thanks for watching"
+    expect(visit.page.locator(".caption")).to_be_visible()
+    if ending == "no words":
+        visit.page.keyboard.up("Space")
+    else:
+        visit.page.evaluate("socket.close()")
+    expect(visit.page.locator(".caption, .turn")).to_have_count(0)
+
+
+@pytest.fixture
+def loading_server():
+    """Has a token, and never gets its models."""
+    with on_another_loop(listening(Server(load_settings({"server.port": 0, "server.token": TOKEN})))) as url:
+        yield url.replace("ws", "http", 1)
 
 
 def test_a_token_is_asked_for_or_taken_from_the_address(loading_server, tab):

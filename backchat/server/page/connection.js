@@ -45,7 +45,7 @@ export class Connection {
   }
 
   sendAudio(stream, samples) {
-    if (!this.#ready) return;
+    if (!this.#ready || this.#socket.readyState !== WebSocket.OPEN) return;
     const frame = new ArrayBuffer(HEADER_BYTES + samples.byteLength);
     new DataView(frame).setUint32(0, stream, true);
     new Int16Array(frame, HEADER_BYTES).set(samples);

@@ -50,6 +50,7 @@ function onState(state) {
   if (state !== "ready") {
     replies.cutAll();
     release();
+    transcript.removeCaption();
     userSpeaking = answerDue = false;
   }
 }
@@ -63,7 +64,9 @@ function onMessage(message) {
       return cast.offer(message);
     case "user.speaking":
       userSpeaking = message.speaking;
-      return;
+      return transcript.removeCaption();
+    case "user.partial":
+      return transcript.showCaption(message.text);
     case "user.turn":
       answerDue = canType;
       return transcript.addTurn(message.text);

@@ -13,9 +13,12 @@ export function element(tag, className, ...children) {
 
 export class Transcript {
   #log;
+  #caption = element("div", "caption", element("p", "bubble"));
 
   constructor(log) {
     this.#log = log;
+    // A screen reader would read out every revision, while its user speaks.
+    this.#caption.setAttribute("aria-hidden", "true");
     // Scroll to the end, unless the reader has scrolled back.
     let following = true;
     let lastTop = 0;
@@ -27,6 +30,16 @@ export class Transcript {
     const follow = () => following && log.scrollTo(0, log.scrollHeight);
     new MutationObserver(follow).observe(log, { childList: true, subtree: true });
     new ResizeObserver(follow).observe(log);
+  }
+
+  /** The words of the open turn so far. They stay below every entry. */
+  showCaption(text) {
+    this.#caption.firstChild.textContent = text;
+    if (!this.#caption.isConnected) this.#log.append(this.#caption);
+  }
+
+  removeCaption() {
+    this.#caption.remove();
   }
 
   addTurn(text) {
@@ -51,7 +64,8 @@ export class Transcript {
 
   #add(kind, ...children) {
     if (this.#log.childElementCount >= MOST_ENTRIES) this.#log.firstElementChild.remove();
-    return this.#log.appendChild(element("div", kind, ...children));
+    const caption = this.#caption.isConnected ? this.#caption : null;
+    return this.#log.insertBefore(element("div", kind, ...children), caption);
   }
 }
 
