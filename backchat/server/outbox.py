@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Hashable
+from itertools import islice
 
 from backchat.server import wire
 from backchat.server.transport import Socket
@@ -18,6 +20,7 @@ class Outbox:
     def __init__(self) -> None:
         self._unsent: deque[str | bytes | _FutureMessages] = deque()
         self._unsent_bytes = 0
+        self._latest: dict[Hashable, str] = {}
         self._resend_buffer: deque[str] = deque()
         self._resend_bytes = 0
         self._texts_sent = 0
@@ -28,10 +31,19 @@ class Outbox:
         return self._unsent_bytes > BACKLOG_BYTES
 
     def add(self, message: wire.Json | bytes) -> None:
-        frame = message if isinstance(message, bytes) else wire.write_truncated(message)
-        self._unsent.append(frame)
-        self._unsent_bytes += len(frame)
-        self._changed.set()
+        self._append(message if isinstance(message, bytes) else wire.write_truncated(message))
+
+    def add_latest(self, topic: Hashable, message: wire.Json) -> None:
+        """Add a message that makes the last one on its topic stale. That one is dropped if it still waits."""
+        stale = self._latest.get(topic)
+        # The first in the queue may be half sent.
+        for at, frame in islice(enumerate(self._unsent), 1, None):
+            if frame is stale:
+                del self._unsent[at]
+                self._unsent_bytes -= len(stale)
+                break
+        self._latest[topic] = wire.write_truncated(message)
+        self._append(self._latest[topic])
 
     def add_future(self, messages: _FutureMessages) -> None:
         """Reserve a place for messages that are not ready yet. Whatever is added later waits behind them."""
@@ -59,6 +71,7 @@ class Outbox:
         """Send messages until cancelled. Raise `TimeoutError` if the client stops reading."""
         while True:
             while not self._unsent:
+                self._latest.clear()
                 await self._next_change()
             frame = self._unsent[0]
             if isinstance(frame, asyncio.Future):
@@ -74,6 +87,11 @@ class Outbox:
             if isinstance(frame, str):
                 self._keep_for_resend(frame)
             self._changed.set()
+
+    def _append(self, frame: str | bytes) -> None:
+        self._unsent.append(frame)
+        self._unsent_bytes += len(frame)
+        self._changed.set()
 
     def _keep_for_resend(self, text: str) -> None:
         self._texts_sent += 1

@@ -95,6 +95,9 @@ class NpcClient(Client):
     def translate(self, event: SessionEvent) -> None:
         if not isinstance(event, events.Event):
             return
+        if isinstance(event, events.UserPartial):
+            self.outbox.add_latest((event.player, event.npc, event.id), event.to_dict())
+            return
         if isinstance(event, events.ReplyStarted):
             self._playing[event.reply] = event
             form = self.format_of(event.reply)
