@@ -39,6 +39,8 @@ class Checker:
     def __init__(self):
         self._event_ids = set()
         self._items = set()
+        self._being_spoken = None
+        """The item between its speech_started and its speech_stopped."""
         self._outputs = {}
         """The ids of the items of each response that is under way."""
 
@@ -70,6 +72,10 @@ class Checker:
             assert event["previous_item_id"] in self._items | {None}
             assert kind.endswith("added") or event["item"]["id"] in self._items
             self._items.add(event["item"]["id"])
+        elif kind.endswith(("speech_started", "speech_stopped")):
+            self._being_spoken = event["item_id"] if kind.endswith("started") else None
+        elif kind.endswith("transcription.delta") and event["item_id"] == self._being_spoken:
+            assert event["delta"] and event["content_index"] == 0
         elif kind.endswith(("transcription.delta", "transcription.completed")):
             assert event["item_id"] in self._items and event["content_index"] == 0
 

@@ -11,6 +11,7 @@ from backchat.server.client import Client
 from backchat.server.microphone import SocketMicrophone
 from backchat.server.realtime.common import CHARACTER, USER, Send, new_id
 from backchat.server.realtime.config import AudioInput, ServerVad
+from backchat.server.realtime.deltas import TranscriptDeltas
 from backchat.server.realtime.items import Item, Items, item_of
 
 # The largest append is 15 MiB, which is five and a half minutes of PCM.
@@ -21,6 +22,7 @@ SHORTEST_COMMIT = 0.1
 PREFIX_SECONDS = 0.3
 # The protocol has no pause, so a client plays on until it is told of a barge-in. It is told by this time.
 MAX_BACKCHANNEL_SECONDS = 0.8
+TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 class InputBuffer:
@@ -39,6 +41,7 @@ class InputBuffer:
         self._item_id = new_id("item")
         self._unannounced_start: float | None = None
         self._has_announced_start = False
+        self._deltas = TranscriptDeltas()
         self._item_start = 0.0
         """Where the audio of the next item begins."""
         self._emptied_at = 0.0
@@ -82,6 +85,9 @@ class InputBuffer:
                     self._announce_start()
             case signals.SpeechConfirmed():
                 self._announce_start()
+            case signals.WordsSettled() if self._has_announced_start and self._config.transcription:
+                if delta := self._deltas.settle(signal.text):
+                    self._send(f"{TRANSCRIPTION}.delta", item_id=self._item_id, content_index=0, delta=delta)
             case signals.IdleTimedOut():
                 start, end = (_milliseconds(self._client_time(at)) for at in (signal.since, signal.now))
                 kind = "input_audio_buffer.timeout_triggered"
@@ -91,8 +97,7 @@ class InputBuffer:
 
     def fail(self, message: str) -> None:
         error = {"type": "transcription_error", "code": "recognition_failed", "message": message}
-        kind = "conversation.item.input_audio_transcription.failed"
-        self._send(kind, item_id=self._item_id, content_index=0, error=error)
+        self._send(f"{TRANSCRIPTION}.failed", item_id=self._item_id, content_index=0, error=error)
 
     def _set_format(self) -> None:
         self._microphone.format = self._config.format.format
@@ -152,11 +157,12 @@ class InputBuffer:
         if closed.entry:
             self._add_item(Entry("line", closed.text, id=closed.entry), end)
         elif self._has_announced_start:
-            self._item_id = new_id("item")
+            self._next_item()
         self._unannounced_start, self._has_announced_start = None, False
 
     def _add_item(self, entry: Entry, end: float) -> None:
-        item_id, self._item_id = self._item_id, new_id("item")
+        item_id, deltas = self._item_id, self._deltas
+        self._next_item()
         seconds, self._item_start = end - self._item_start, end
         self._send("input_audio_buffer.committed", item_id=item_id, previous_item_id=self._items.last_id)
         content = [{"type": "input_audio", "transcript": entry.text}]
@@ -164,11 +170,14 @@ class InputBuffer:
         self._items.append(item)
         self._items.finish(item)
         if self._config.transcription:
-            kind = "conversation.item.input_audio_transcription"
             place = {"item_id": item_id, "content_index": 0}
             usage = {"type": "duration", "seconds": round(max(0, seconds), 3)}
-            self._send(f"{kind}.delta", **place, delta=entry.text)
-            self._send(f"{kind}.completed", **place, transcript=entry.text, usage=usage)
+            if (delta := deltas.finish(entry.text)) or not entry.text:
+                self._send(f"{TRANSCRIPTION}.delta", **place, delta=delta)
+            self._send(f"{TRANSCRIPTION}.completed", **place, transcript=entry.text, usage=usage)
+
+    def _next_item(self) -> None:
+        self._item_id, self._deltas = new_id("item"), TranscriptDeltas()
 
     def _client_time(self, seconds: float) -> float:
         return seconds - self._microphone.padding
