@@ -1,4 +1,4 @@
-"""Checks the one method that a custom engine must have, and passes it the options that it declares."""
+"""Checks a method of a custom engine, and passes it the options that it declares."""
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Collection
