@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from backchat.agent.core.core import REVISION, Core
-from backchat.agent.messages.effects import Decision
+from backchat.agent.messages.effects import Decision, PrefillTurn, TranscribePartial
 from backchat.agent.messages.observations import Observation
 from backchat.agent.messages.signals import Signal
 from backchat.config.loading import value_in
@@ -75,11 +75,16 @@ class Replay:
         other = Core(self._requested_settings, recording.manifest.has_turn_model) if changed else None
         for t, observation, decisions in replay_steps(recording, self._recorded_settings):
             self.t = t
-            if other and (instead := other.step(self.t, observation)) != decisions:
-                self.difference = Difference(
-                    self.t, _missing_from(decisions, instead), _missing_from(instead, decisions)
+            if other:
+                made, instead = (
+                    _without_head_starts(decisions),
+                    _without_head_starts(other.step(t, observation)),
                 )
-                return
+                if made != instead:
+                    self.difference = Difference(
+                        t, _missing_from(made, instead), _missing_from(instead, made)
+                    )
+                    return
             for event in decisions:
                 if not isinstance(event, Event):
                     continue
@@ -113,6 +118,11 @@ class Replay:
             if isinstance(event, Event):
                 self.t = event.t
                 yield event
+
+
+def _without_head_starts(decisions: list[Decision]) -> list[Decision]:
+    """Work that is only begun early would hide the decision that a changed setting is about."""
+    return [made for made in decisions if not isinstance(made, TranscribePartial | PrefillTurn)]
 
 
 def _missing_from(decisions: list[Decision], others: list[Decision]) -> list[Decision]:

@@ -26,6 +26,7 @@ from backchat.recording.reader import Recording
 from backchat.recording.recorder import Recorder
 from backchat.recording.regression import rerun_settings
 from backchat.recording.replay import Replay
+from backchat.recording.report import report
 from backchat.recording.rerun import rerun
 from tests.support import fakes
 from tests.support.fake_moshi import Moshi
@@ -112,6 +113,41 @@ async def test_a_replay_gives_the_live_events_however_late_the_models_were(tmp_p
         await call.ask("Stop.")
     assert replayed(tmp_path) == (call.events, None, [])
     assert call.all(events.ReplyDone)[0].interrupted
+
+
+@pytest.mark.parametrize("partial_delay", [0.02, 0.25, 0.7])
+@in_virtual_time
+async def test_captions_replay_exactly_and_stay_out_of_the_report(tmp_path, partial_delay):
+    async with recorded(tmp_path, recogniser=fakes.StreamingRecogniser(0.15, partial_delay)) as call:
+        await call.ask("Please name all of the months?")
+    assert call.captions and replayed(tmp_path) == (call.events, None, [])
+    others = [event for event in call.events if not isinstance(event, events.UserPartial)]
+    recording = Recording(tmp_path)
+    assert (
+        report(recording, call.events, 0, 0.1, []).split("</audio>")[1]
+        == report(recording, others, 0, 0.1, []).split("</audio>")[1]
+    )
+
+
+@in_virtual_time
+async def test_a_changed_setting_shows_its_own_decision_and_not_the_work_during_speech(tmp_path):
+    async with recorded(tmp_path, recogniser=fakes.StreamingRecogniser()) as call:
+        await call.ask("Please name all of the months?")
+    happened, difference, _ = replayed(tmp_path, {"turn.min_wait": 1, "turn.max_wait": 1})
+    assert [event.text for event in happened if isinstance(event, events.UserPartial)] == call.captions
+    assert '"user.turn"' in str(difference)
+
+
+@pytest.mark.parametrize("old", [fakes.Recogniser, fakes.StreamingRecogniser])
+@pytest.mark.parametrize("new", [fakes.Recogniser, fakes.StreamingRecogniser])
+@in_virtual_time
+async def test_a_rerun_compares_the_turns_whichever_run_had_captions(tmp_path, old, new):
+    async with recorded(tmp_path, recogniser=old()) as call:
+        await hesitate_and_interrupt(call)
+    comparison, exchanges, _ = await rerun_with(tmp_path, MONTHS, recogniser=new())
+    assert [exchange.transcript for exchange in exchanges] == call.turns
+    assert [exchange.interrupted for exchange in exchanges] == [True, False, False]
+    assert list(comparison.failures(Thresholds(0, 1, 0.05))) == []
 
 
 def test_the_tracks_and_the_events_share_one_timeline(original):
