@@ -133,17 +133,21 @@ class Llm:
 
 
 class Voice:
-    def __init__(self, delay=0.05):
+    def __init__(self, delay=0.05, first_delay=None):
+        """A quick `first_delay` makes a voice whose slowness shows only once its reply is playing."""
         self.delay = delay
+        self.first_delay = first_delay
         self.clauses = []
 
     def speak(self, clauses, deadline, speed=1.0):
         self.speed = speed
 
         async def voice(clauses):
+            delay = self.first_delay
             async for clause in clauses:
                 self.clauses.append(clause)
-                await asyncio.sleep(self.delay)
+                await asyncio.sleep(self.delay if delay is None else delay)
+                delay = None
                 words = split_words(clause)
                 times = [Word(w, n * WORD_SECONDS, (n + 1) * WORD_SECONDS) for n, w in enumerate(words)]
                 yield Speech(Audio(sound_of(clause), RATE), clause, tuple(times))

@@ -12,7 +12,7 @@ from backchat.agent.core.replies.improvisation import Improvisation
 from backchat.agent.core.replies.reply import ReplyState
 from backchat.agent.core.state import CoreState
 from backchat.agent.messages import commands, observations
-from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill, PrefillTurn
+from backchat.agent.messages.effects import Drop, Generate, Pause, Play, Prefill, PrefillTurn, Promote
 from backchat.agent.messages.memory import Entry, Memory
 from backchat.agent.messages.merge import merged
 from backchat.agent.messages.persona import Persona
@@ -113,17 +113,25 @@ class CharacterState:
             self._summarise()
             self.prefill()
 
-    def draft(self, request: commands.RequestReply, turn_end: float) -> ReplyState:
+    def draft(self, request: commands.RequestReply, turn_end: float, early: bool = False) -> ReplyState:
         state = self._state
         persona = request.persona or self.persona
         if request.player is not None:
             persona = replace(persona, background=False)
         reply = ReplyState(next(state.reply_ids), request, persona, self.history.revision, turn_end, state.t)
+        reply.is_early = early
         state.replies[reply.id] = reply
         script = request.script
         source = self._prompt(persona).answering(request.trigger) if script is None else script
-        state.decide(Generate(self.name, reply.id, source, persona))
+        state.decide(Generate(self.name, reply.id, source, persona, early))
         return reply
+
+    def promote(self, draft: ReplyState, turn_end: float) -> None:
+        """An early draft proved right. Its delay counts from here, as if it had been made in no time."""
+        t = self._state.t
+        draft.is_early, draft.turn_end, draft.drafted_at = False, turn_end, t
+        draft.written_at, draft.voiced_at = draft.written_at and t, draft.voiced_at and t
+        self._state.decide(Promote(draft.id))
 
     def discard(self, reply: ReplyState) -> None:
         del self._state.replies[reply.id]

@@ -50,8 +50,7 @@ class ReplyGeneration:
         self._post = post
         self._usage = Usage()
         self._call: Call | None = None
-        self._pace = ReplyPace(asyncio.get_running_loop().time)
-        self._max_held_seconds = engines.settings.audio.buffer
+        self._pace = ReplyPace(asyncio.get_running_loop().time, engines.settings.audio.buffer, effect.early)
         self._may_begin = asyncio.Event()
         if engines.drafts_are_free or not effect.early:
             self._may_begin.set()
@@ -66,7 +65,7 @@ class ReplyGeneration:
     def promote(self) -> None:
         self._next_clause.promote(self._priority)
         self._next_speech.promote(self._priority)
-        self._pace.postpone()
+        self._pace.promote()
         self._may_begin.set()
 
     async def run(self) -> None:
@@ -114,7 +113,7 @@ class ReplyGeneration:
             if isinstance(item, Call):
                 self._call = item
                 return
-            self._pace.note_text(item)
+            self._pace.note_text(item, self._usage.generation_seconds)
             yield item
 
     async def _speak(self, text: Flow[str]) -> None:
@@ -147,8 +146,7 @@ class ReplyGeneration:
             self._next_speech.extend(sound.audio.seconds)
             self._pace.note_speech(sound)
             held.append(sound)
-            is_full = sum(piece.audio.seconds for piece in held) >= self._max_held_seconds
-            if self._pace.has_started or self._pace.can_play_through or is_full:
+            if self._pace.has_started or self._pace.may_start:
                 await self._write(held)
         await self._write(held)
 

@@ -131,7 +131,7 @@ class Listener:
 
     def _stream_from(self, start: float) -> RecognitionStream | None:
         recogniser = self._engines.input_engines and self._engines.input_engines.recogniser
-        if not isinstance(recogniser, StreamingRecogniser):
+        if not (self._engines.settings.asr.streaming and isinstance(recogniser, StreamingRecogniser)):
             return None
         if self._stream is None or self._stream[0] != start:
             self._stream = start, recogniser.open_stream()

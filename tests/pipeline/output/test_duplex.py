@@ -43,7 +43,7 @@ async def test_an_underrun_is_forced_silence_and_an_interruption_releases_the_st
         MONTHS,
         CHAIN | {"duplex.improvise": True, "agent.first_clause_words": 4},
         duplex=moshi,
-        voice=fakes.Voice(delay=2),
+        voice=fakes.Voice(delay=2, first_delay=0.05),
     ) as call:
         call.conversation.say("Name the months.")
         await call.until(events.ReplyStarted)

@@ -205,7 +205,7 @@ async def test_a_history_sent_again_after_reconnecting_is_taken_whole():
 
 @in_virtual_time
 async def test_cancelling_closes_the_response_and_one_runs_at_a_time():
-    async with call(voice=fakes.Voice(delay=1)) as (client, _):
+    async with call(voice=fakes.Voice(delay=1, first_delay=0.05)) as (client, _):
         await client.add(message("Name the months"))
         await client.ask("response.create", "response.output_audio.delta")
         second = await client.refused("response.create", event_id="second")
@@ -267,7 +267,7 @@ async def test_truncating_after_the_response_cuts_the_history(milliseconds, ackn
 @pytest.mark.parametrize("cancelled", [True, False])
 @in_virtual_time
 async def test_truncating_during_the_response_cuts_the_history(cancelled):
-    async with call(voice=fakes.Voice(delay=1)) as (client, models):
+    async with call(voice=fakes.Voice(delay=1, first_delay=0.05)) as (client, models):
         await client.add(message("Name the months"))
         delta = await client.ask("response.create", "response.output_audio.delta")
         await client.truncate(delta["item_id"], 650)

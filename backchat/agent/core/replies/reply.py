@@ -32,6 +32,8 @@ class ReplyState:
     """The history's revision when it was drafted."""
     turn_end: float
     drafted_at: float
+    is_early: bool = False
+    """Whether it answers a partial transcript, which no pause has confirmed yet."""
     entry: str = ""
     histories: list[History] = field(default_factory=list)
     """Those that hold `entry`: the speaker's, and any overhearer's."""

@@ -90,6 +90,10 @@ class EndpointingRules:
             return True
         return self._ends_weakly(text) and not (_ASKS.search(text) or _STOPS.search(text))
 
+    def may_be_finished(self, text: str) -> bool:
+        """Whether a partial transcript reads as a whole sentence."""
+        return bool(_ASKS.search(text) or _STOPS.search(text)) and not self.is_unfinished(text)
+
     def is_worth_scoring(self, text: str) -> bool:
         is_long_question = self._is_whole_question(text) and len(split_words(text)) >= LONG_QUESTION
         # On "Yes." or "What?" the LLM's score adds nothing to the recogniser's punctuation.

@@ -1,13 +1,18 @@
 """The partial transcripts of one turn: when to ask for the next, and which words have settled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
+from backchat.pipeline.chat import PunctuationOdds
 from backchat.pipeline.text.word_errors import words_of
 from backchat.pipeline.voice.speech import split_words
 
-# The least speech between one answer and the next request.
-REST_SECONDS = 0.3
+FIRST_AFTER = 0.25
+# The least speech between one answer and the next request. The last word is usually plain a fifth of a
+# second before it ends, and an early draft needs a partial from that time.
+REST_SECONDS = 0.12
+# A pass of the LLM over a few words costs little more than a pass over one.
+PREFILL_WORDS = 3
 
 
 @dataclass
@@ -16,11 +21,16 @@ class Partials:
 
     text: str = ""
     settled: str = ""
-    """The beginning of `text` that the transcript before it had too."""
+    """The whole words at the beginning of `text` that the transcript before it had too."""
+    is_fresh: bool = False
+    """Whether `text` is from the present run of speech, and not from the pause before it."""
     caption: str = ""
     """The text of the last `user.partial`."""
     prefilled: str = ""
     """The words that the LLM was last asked to read."""
+    scored_text: str = ""
+    """The `text` whose punctuation the LLM was last asked about."""
+    scores: dict[str, PunctuationOdds | None] = field(default_factory=dict)
     _asked_at: float | None = None
     _rests_until: float = 0.0
 
@@ -29,9 +39,14 @@ class Partials:
         """`text` without its last word, which the end of the audio has probably cut."""
         return "".join(split_words(self.text)[:-1]).rstrip()
 
+    @property
+    def is_worth_prefilling(self) -> bool:
+        read, words = split_words(self.prefilled), split_words(self.whole_words)
+        return len(words) - _shared_words(words, read) >= PREFILL_WORDS
+
     def ask(self, turn_start: float, now: float) -> bool:
         """Whether to ask now. If so, no more is asked until `answer` or `cancel`."""
-        is_due = self._asked_at is None and now >= max(self._rests_until, turn_start + REST_SECONDS)
+        is_due = self._asked_at is None and now >= max(self._rests_until, turn_start + FIRST_AFTER)
         if is_due:
             self._asked_at = now
         return is_due
@@ -46,7 +61,13 @@ class Partials:
     def cancel(self, now: float) -> None:
         self._asked_at, self._rests_until = None, now + REST_SECONDS
 
-    def revise(self, text: str) -> None:
-        pairs = zip(split_words(text), split_words(self.text), strict=False)
-        agreed = [word for word, _ in takewhile(lambda pair: words_of(pair[0]) == words_of(pair[1]), pairs)]
-        self.text, self.settled = text, "".join(agreed).rstrip()
+    def revise(self, text: str, is_fresh: bool) -> None:
+        words = split_words(text)[:-1]
+        agreed = words[: _shared_words(words, split_words(self.text))]
+        self.text, self.settled, self.is_fresh = text, "".join(agreed).rstrip(), is_fresh
+
+
+def _shared_words(first: list[str], second: list[str]) -> int:
+    """How many words the two begin with, whatever their case and punctuation."""
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: words_of(pair[0]) == words_of(pair[1]), pairs)))

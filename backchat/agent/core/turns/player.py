@@ -122,10 +122,10 @@ class PlayerState:
 
     def _advance_turn(self, character: CharacterState, turn: Turn, speakers: Sequence[FloorRequest]) -> None:
         tracker = self.tracker
-        draft, current = self._draft, (self._reply_request(character, turn.text), character.history.revision)
-        if draft and not (turn.transcribed and (draft.request, draft.revision) == current):
+        if self._draft and not self._is_current(self._draft, character, turn):
             self._discard_draft()
         if not turn.transcribed:
+            self._draft_early(character, turn, speakers)
             return
         if not self._deserves_answer(character, turn.text):
             if turn.closed or tracker.silence >= tracker.settings.min_wait:
@@ -139,11 +139,30 @@ class PlayerState:
         self._take_floor(character, turn, turn.text)
         request = self._reply_request(character, turn.text)
         floor_request = self.floor_request
-        if floor_request and self.is_answered and self._floor.is_free(floor_request, speakers):
+        if self._may_answer(speakers):
             self._answer(character, turn, request)
         elif floor_request and tracker.is_over():
             self._defer_turn(floor_request, turn, request)
         turn.deferred = self._draft is None
+
+    def _is_current(self, draft: ReplyState, character: CharacterState, turn: Turn) -> bool:
+        """Whether the draft still answers the turn's words and the history as they now stand."""
+        if not (turn.transcribed or (draft.is_early and self.tracker.may_end_soon)):
+            return False
+        request = self._reply_request(character, turn.text if turn.transcribed else turn.partials.text)
+        return (draft.request, draft.revision) == (request, character.history.revision)
+
+    def _may_answer(self, speakers: Sequence[FloorRequest]) -> bool:
+        request = self.floor_request
+        return request is not None and self.is_answered and self._floor.is_free(request, speakers)
+
+    def _draft_early(self, character: CharacterState, turn: Turn, speakers: Sequence[FloorRequest]) -> None:
+        """Draft before the pause, in case the last word has been recognised before it has ended."""
+        if self._draft or not (turn.partials.is_fresh and self.tracker.may_end_soon):
+            return
+        text = turn.partials.text
+        if self._may_answer(speakers) and self._is_addressed(text):
+            self._draft = character.draft(self._reply_request(character, text), self._state.t, early=True)
 
     def _take_floor(self, character: CharacterState, turn: Turn, text: str) -> None:
         """The speech has proved to be a turn, so it ends the reply that it is spoken over."""
@@ -178,8 +197,7 @@ class PlayerState:
 
     def _read_ahead(self, character: CharacterState, partials: Partials) -> None:
         text = partials.whole_words
-        # Each request cancels the last, so the same words are not asked for twice.
-        if text and text != partials.prefilled and self.is_answered and character.current is None:
+        if partials.is_worth_prefilling and self.is_answered and character.current is None:
             partials.prefilled = text
             is_scored = self.tracker.is_endpointed and self._rules.asks_llm
             character.prefill_turn(self._reply_request(character, text).trigger, text if is_scored else "")
@@ -195,6 +213,8 @@ class PlayerState:
     def _answer(self, character: CharacterState, turn: Turn, request: commands.RequestReply) -> None:
         tracker = self.tracker
         draft = self._draft = self._draft or character.draft(request, self._words_end(turn))
+        if draft.is_early:
+            character.promote(draft, self._words_end(turn))
         # Until there is something to play, nothing is lost by leaving the turn open for more.
         if tracker.is_over() and (draft.ready or turn.closed or tracker.silence >= tracker.settings.max_wait):
             self._draft = None

@@ -1,5 +1,6 @@
 """Follows one microphone's VAD scores and transcripts, and decides when its turn is over."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from backchat.agent.core.turns.endpointing import EndpointingRules
@@ -32,6 +33,8 @@ PART_PAUSE = 0.25
 NOISY_SECONDS = 0.5
 # Wordless sound after an unfinished phrase may last this many times `turn.max_wait`.
 HESITATION_FACTOR = 3
+# With more doubt than this, the wait for the end of the turn is long enough to draft in.
+EARLY_DRAFT_DOUBT = 0.4
 # Audio that is this far ahead of the clock was sent faster than it was spoken.
 AHEAD_SECONDS = 0.25
 
@@ -118,6 +121,14 @@ class TurnTracker:
             return False
         return not turn.transcribed or self._awaits_models(turn) or self.is_over()
 
+    @property
+    def may_end_soon(self) -> bool:
+        """Whether the turn might be over after a short wait, if its partial transcript were all of it."""
+        if self.turn is None or not self._rules.may_be_finished(text := self.turn.partials.text):
+            return False
+        doubt = self._rules.doubt(text, 1.0, self.turn.partials.scores.get(text))
+        return not self.is_endpointed or doubt <= EARLY_DRAFT_DOUBT
+
     def hear(self, until: float, probability: float, is_quiet: bool) -> None:
         """`is_quiet` says that the agent is not speaking, so that faint sound cannot be its echo."""
         self.now = until
@@ -152,13 +163,12 @@ class TurnTracker:
             return []
         if not turn.transcribed:
             if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
-                is_due = turn.partials.ask(turn.start, self.now)
-                return [TranscribePartial(self._microphone, turn.part_start, self.now, hints)] * is_due
+                return [*self._partial_requests(turn, hints)]
             turn.partials.cancel(self.now)
             self._transcribing = turn, turn.end
             until = turn.end if turn.closed else self.now
             return [Transcribe(self._microphone, turn.part_start, until, hints)]
-        if self._needs_punctuation(turn) and turn.scored_text != turn.text:
+        if self._needs_punctuation(turn.text) and turn.scored_text != turn.text:
             turn.scored_text, turn.has_punctuation = turn.text, False
             return [ScorePunctuation(self._microphone, turn.text)]
         if (
@@ -180,9 +190,12 @@ class TurnTracker:
         if words_of(text) != words_of(turn.text) or turn.text_covers is None:
             turn.text, turn.words_end = text, covers
             turn.scored_text, turn.punctuation = None, None
+            if text in turn.partials.scores:
+                turn.scored_text, turn.has_punctuation = text, True
+                turn.punctuation = turn.partials.scores[text]
         turn.text_covers = covers
         if turn.partials.text:
-            turn.partials.revise(turn.text)
+            turn.partials.revise(turn.text, is_fresh=False)
         turn.trusted = turn.trusted or bool(text)
         wordless_limit = self.settings.max_wait * (HESITATION_FACTOR if self._is_hesitating(turn) else 1)
         if covers - (turn.words_end if text else turn.start) >= wordless_limit and not self.push_to_talk:
@@ -192,13 +205,15 @@ class TurnTracker:
 
     def take_partial(self, until: float, text: str) -> None:
         if (turn := self.turn) and turn.partials.answer(until, self.now) and words_of(text):
-            turn.partials.revise(join_clauses([turn.earlier_parts, text]))
+            turn.partials.revise(join_clauses([turn.earlier_parts, text]), is_fresh=True)
 
     def take_turn_score(self, until: float, probability: float | None) -> None:
         if self.turn and self.turn.scored_until == until:
             self.turn.has_turn_score, self.turn.turn_score = True, probability
 
     def take_punctuation(self, text: str, punctuation: PunctuationOdds | None) -> None:
+        if self.turn and self.turn.partials.scored_text == text:
+            self.turn.partials.scores[text] = punctuation
         if self.turn and self.turn.scored_text == text:
             self.turn.has_punctuation, self.turn.punctuation = True, punctuation
 
@@ -232,15 +247,28 @@ class TurnTracker:
         """Discard all audio so far, so that none of it joins a later turn."""
         self.turn, self._last_end, self._voiced_frames, self._faint_frames = None, self.now, 0, 0
 
+    def _partial_requests(
+        self, turn: Turn, hints: tuple[str, ...]
+    ) -> Iterator[TranscribePartial | ScorePunctuation]:
+        partials, text = turn.partials, turn.partials.text
+        if partials.ask(turn.start, self.now):
+            yield TranscribePartial(self._microphone, turn.part_start, self.now, hints)
+        is_new = text != partials.scored_text and text not in partials.scores
+        if is_new and self._rules.may_be_finished(text) and self._needs_punctuation(text):
+            partials.scored_text = text
+            yield ScorePunctuation(self._microphone, text, early=True)
+
     def _needs_turn_model(self, turn: Turn) -> bool:
         is_used = self._has_turn_model and self.is_endpointed and bool(turn.text)
         return is_used and not self._rules.is_conclusive(turn.text, turn.punctuation)
 
-    def _needs_punctuation(self, turn: Turn) -> bool:
-        return self.is_endpointed and self._rules.is_worth_scoring(turn.text)
+    def _needs_punctuation(self, text: str) -> bool:
+        return self.is_endpointed and self._rules.is_worth_scoring(text)
 
     def _awaits_punctuation(self, turn: Turn) -> bool:
-        return self._needs_punctuation(turn) and not (turn.has_punctuation and turn.scored_text == turn.text)
+        return self._needs_punctuation(turn.text) and not (
+            turn.has_punctuation and turn.scored_text == turn.text
+        )
 
     def _awaits_models(self, turn: Turn) -> bool:
         awaits_turn_model = self._needs_turn_model(turn) and not (

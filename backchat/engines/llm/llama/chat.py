@@ -48,9 +48,7 @@ class LlamaChat(LlamaEngine):
         self._prefill_worker = Worker("prefill", compute)
         self._tokenizing: list[asyncio.Event] = []
         self._intent = cached(LRUCache(32), key=_cache_key, lock=threading.Lock())(self._make_intent)
-        self._punctuation = PunctuationScorer(
-            self.model, self.template, self.scheduler, self._tokenizer, settings.context
-        )
+        self._punctuation = PunctuationScorer(self.model, self.template, self.scheduler, settings.context)
         self._writes_calls = self.model.parameters >= MIN_PARAMETERS_FOR_CALLS
 
     def _read_model(self) -> None:

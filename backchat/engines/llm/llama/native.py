@@ -162,6 +162,9 @@ class Context:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = cells_of(settings) * sequences
         parameters.n_seq_max = sequences
+        # With separate caches, runs of different lengths take a pass each. With one, each token also
+        # attends to the other sequences' cells, which costs little only if there is just one other.
+        parameters.kv_unified = sequences == 2 and model.gpu_layers == 0
         parameters.n_batch = parameters.n_ubatch = chunk_of(
             settings, on_gpu=model.gpu_layers > 0, hidden=hidden
         )

@@ -4,7 +4,6 @@ A recogniser puts a full stop after "I really need" as readily as after "Open th
 It is not shown the conversation, from which it would learn to expect the turns that were cut off.
 """
 
-from functools import partial
 
 import numpy as np
 import regex
@@ -13,8 +12,7 @@ from backchat.engines.llm.llama.native import Context, Model
 from backchat.engines.llm.llama.scheduler import Scheduler
 from backchat.engines.llm.llama.template import ChatTemplate, plain_tokens
 from backchat.pipeline.chat import Message, PunctuationOdds
-from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
-from backchat.pipeline.scheduling.worker import Worker
+from backchat.pipeline.scheduling.deadline import Deadline
 
 SYSTEM_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
 MAX_WORDS, WORDS_A_STEP = 20, 16
@@ -29,12 +27,9 @@ _LAST_SENTENCE = regex.compile(r"(?s)(?:.*[.?!]\s+(?=(?:\S+\s+){3}))?(.*)")
 
 
 class PunctuationScorer:
-    def __init__(
-        self, model: Model, template: ChatTemplate, scheduler: Scheduler, tokenizer: Worker, room: int
-    ) -> None:
+    def __init__(self, model: Model, template: ChatTemplate, scheduler: Scheduler, room: int) -> None:
         self._model = model
         self._scheduler = scheduler
-        self._tokenizer = tokenizer
         self._prefix = template.prefix([Message("system", SYSTEM_PROMPT)])
         # After a letter, since some tokenizers put a space before a text's first token.
         *stops, self._comma = (plain_tokens(model, f"a{mark}")[-1] for mark in ".?!,")
@@ -53,14 +48,10 @@ class PunctuationScorer:
 
     async def prefill(self, beginning: str) -> None:
         if self._is_reliable:
-            prompt = await self._prompt(beginning, Deadline.now(WorkPriority.IDLE))
-            await self._scheduler.prefill(prompt, len(self._prefix))
-
-    async def _prompt(self, text: str, deadline: Deadline) -> list[int]:
-        return self._prefix + await self._tokenizer.run(partial(self._tokens, text), deadline)
+            await self._scheduler.prefill(self._prefix + self._tokens(beginning), len(self._prefix))
 
     async def _ask(self, text: str, deadline: Deadline) -> PunctuationOdds:
-        prompt = await self._prompt(text, deadline)
+        prompt = self._prefix + self._tokens(text)
         found: list[PunctuationOdds] = []
 
         def note(context: Context, row: int) -> None:
@@ -73,6 +64,7 @@ class PunctuationScorer:
         return found[0]
 
     def _tokens(self, text: str) -> list[int]:
+        """Few enough to make on the event loop, so that the request is waiting when the draft's arrives."""
         sentence = _LAST_SENTENCE.sub(r"\1", _CLOSING_MARKS.sub("", text)).split()
         # Words leave in steps, so that the beginning that was prefilled mostly stays.
         words = " ".join(sentence[max(0, len(sentence) - MAX_WORDS) // WORDS_A_STEP * WORDS_A_STEP :])

@@ -23,6 +23,8 @@ LONG_PREFILL_STEPS = 2
 LONG_PREFILL_PAUSE = 3
 """After each step of a long prefill, other streams go first for this many times the step's duration."""
 HANDOVER_PAUSE = 0.002
+GATHER_SECONDS = 0.01
+"""A request for one token's scores waits so long for the reply that is drafted with it, to share a pass."""
 
 
 @dataclass
@@ -193,10 +195,15 @@ class Scheduler:
         ready = (self._deadline_of(stream) for stream in self._streams if stream.ready)
         return min(ready, key=lambda deadline: deadline.order, default=Deadline(math.inf, WorkPriority.IDLE))
 
+    def _is_gathered(self) -> bool:
+        ready = self._ready()
+        return len(ready) != 1 or ready[0].max_tokens != 1 or ready[0].slot is not None
+
     def _serve(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or self._ready())
+                self._changed.wait_for(self._is_gathered, GATHER_SECONDS)
             if self._closed:
                 return
             with self._compute.admit(self._soonest):

@@ -69,18 +69,21 @@ class Piper:
         lexicon: Lexicon,
     ) -> AsyncIterator[Speech]:
         in_pieces = math.isfinite(deadline.at) and self._network.vocoder_speed > SPEED_FOR_PIECES
-        seconds = FIRST_PIECE
+        seconds, later_seconds = (FIRST_PIECE, PIECE) if in_pieces else (math.inf, math.inf)
+
+        def begin(text: str, seconds: float, run: RunOptions) -> tuple[Clause, Speech]:
+            """In one call, so that no step of the LLM comes between the clause and its first sound."""
+            clause = self._clause(text, speed, speaker, lexicon, run)
+            return clause, clause.next_piece(seconds, run)
+
         async for text in texts:
             # All of a clause is due when its start is, so that a busy machine pauses between clauses only.
             due = deadline.snapshot()
-            clause = await run_preemptible(
-                self._worker, partial(self._clause, text, speed, speaker, lexicon), due
-            )
+            clause, speech = await run_preemptible(self._worker, partial(begin, text, seconds), due)
+            yield speech
+            seconds = later_seconds
             while not clause.is_whole:
-                yield await run_preemptible(
-                    self._worker, partial(clause.next_piece, seconds if in_pieces else math.inf), due
-                )
-                seconds = PIECE
+                yield await run_preemptible(self._worker, partial(clause.next_piece, seconds), due)
 
     def synthesise(
         self, text: str, speed: float = 1.0, speaker: int | None = None, lexicon: Lexicon = NO_LEXICON
