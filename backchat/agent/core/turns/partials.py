@@ -22,6 +22,8 @@ class Partials:
     text: str = ""
     settled: str = ""
     """The whole words at the beginning of `text` that the transcript before it had too."""
+    grew_at: float = 0.0
+    """When `settled` was last longer than ever before, which noise does not keep up."""
     is_fresh: bool = False
     """Whether `text` is from the present run of speech, and not from the pause before it."""
     caption: str = ""
@@ -31,6 +33,7 @@ class Partials:
     scored_text: str = ""
     """The `text` whose punctuation the LLM was last asked about."""
     scores: dict[str, PunctuationOdds | None] = field(default_factory=dict)
+    _most_settled: int = 0
     _asked_at: float | None = None
     _rests_until: float = 0.0
 
@@ -61,10 +64,12 @@ class Partials:
     def cancel(self, now: float) -> None:
         self._asked_at, self._rests_until = None, now + REST_SECONDS
 
-    def revise(self, text: str, is_fresh: bool) -> None:
+    def revise(self, text: str, until: float, is_fresh: bool) -> None:
         words = split_words(text)[:-1]
         agreed = words[: _shared_words(words, split_words(self.text))]
         self.text, self.settled, self.is_fresh = text, "".join(agreed).rstrip(), is_fresh
+        if len(agreed) > self._most_settled:
+            self._most_settled, self.grew_at = len(agreed), until
 
 
 def _shared_words(first: list[str], second: list[str]) -> int:

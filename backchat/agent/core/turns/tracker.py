@@ -162,7 +162,10 @@ class TurnTracker:
         if turn is None or self._transcribing:
             return []
         if not turn.transcribed:
-            if turn.speaking and turn.end - (turn.text_covers or turn.start) < CHECK_EVERY:
+            if (
+                turn.speaking
+                and turn.end - max(turn.text_covers or turn.start, turn.partials.grew_at) < CHECK_EVERY
+            ):
                 return [*self._partial_requests(turn, hints)]
             turn.partials.cancel(self.now)
             self._transcribing = turn, turn.end
@@ -195,7 +198,7 @@ class TurnTracker:
                 turn.punctuation = turn.partials.scores[text]
         turn.text_covers = covers
         if turn.partials.text:
-            turn.partials.revise(turn.text, is_fresh=False)
+            turn.partials.revise(turn.text, covers, is_fresh=False)
         turn.trusted = turn.trusted or bool(text)
         wordless_limit = self.settings.max_wait * (HESITATION_FACTOR if self._is_hesitating(turn) else 1)
         if covers - (turn.words_end if text else turn.start) >= wordless_limit and not self.push_to_talk:
@@ -205,7 +208,7 @@ class TurnTracker:
 
     def take_partial(self, until: float, text: str) -> None:
         if (turn := self.turn) and turn.partials.answer(until, self.now) and words_of(text):
-            turn.partials.revise(join_clauses([turn.earlier_parts, text]), is_fresh=True)
+            turn.partials.revise(join_clauses([turn.earlier_parts, text]), until, is_fresh=True)
 
     def take_turn_score(self, until: float, probability: float | None) -> None:
         if self.turn and self.turn.scored_until == until:

@@ -199,6 +199,9 @@ class Context:
             raise InputError(f"{model.path} is not a model that generates text")
         self._memory = memory
 
+    def use_threads(self, count: int) -> None:
+        llama_cpp.llama_set_n_threads(self.handle, count, count)
+
     def decode(self, runs: Sequence[Run]) -> list[int]:
         """One forward pass. Returns the batch row of each run's last token."""
         llama_cpp.llama_batch_ext_clear(self._entries)

@@ -4,7 +4,6 @@ A recogniser puts a full stop after "I really need" as readily as after "Open th
 It is not shown the conversation, from which it would learn to expect the turns that were cut off.
 """
 
-
 import numpy as np
 import regex
 

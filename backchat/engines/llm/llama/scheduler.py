@@ -13,6 +13,7 @@ from backchat.engines.llm.llama.native import Context, Embed, Model, Run
 from backchat.engines.llm.llama.slots import Slot, Slots
 from backchat.errors import BackchatError, ModelsClosed
 from backchat.pipeline.scheduling.deadline import Deadline, WorkPriority
+from backchat.pipeline.scheduling.free_cores import FreeCores
 from backchat.pipeline.scheduling.scheduler import ComputeScheduler
 
 Sampler = Callable[[Context, int], int | None]
@@ -73,6 +74,8 @@ class Scheduler:
         """
         self._context = Context(model, settings, threads, embed, hidden=hidden)
         self._fresh = fresh
+        self._threads = threads
+        self._free_cores = None if settings.threads else FreeCores()
         self._shares_cores = model.gpu_layers < model.header.layers
         self._compute = compute if self._shares_cores else ComputeScheduler()
         self.slots = Slots(self._context, settings.slots, memory)
@@ -282,6 +285,9 @@ class Scheduler:
         # llama.cpp splits a batch whose sequences are out of order.
         batch.sort(key=lambda entry: entry[2].sequence)
         try:
+            if self._free_cores:
+                # The threads wait for each other hundreds of times a step, so one without a core stalls all.
+                self._context.use_threads(min(self._threads, self._free_cores.count()))
             rows = self._context.decode([run for _, _, run in batch])
             for (stream, slot, run), row in zip(batch, rows, strict=True):
                 self.slots.extend(slot, run.tokens)
