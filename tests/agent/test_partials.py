@@ -55,7 +55,7 @@ async def hear_some_months(call, seconds=1.1):
 )
 def test_words_settle_when_two_transcripts_begin_with_them(before, after, settled, whole_words):
     partials = Partials(before)
-    partials.revise(after)
+    partials.revise(after, 1.0, is_fresh=True)
     assert (partials.settled, partials.whole_words) == (settled, whole_words)
 
 
@@ -127,7 +127,7 @@ async def test_words_that_the_final_transcript_lacks_make_no_turn():
     async with streaming(recogniser=Imagining()) as call:
         await call.make_noise(1.2)
         await asyncio.sleep(3)
-    assert (call.captions, call.turns, call.llm.prompts) == (["Thanks for watching."], [], [])
+    assert (call.captions, call.turns, call.heard) == (["Thanks for watching."], [], "")
     assert call.events[-1] == events.UserSpeaking(call.events[-1].t, "user", False)
 
 
@@ -164,20 +164,20 @@ async def test_with_interruptions_off_settled_words_end_no_reply():
 
 @pytest.mark.parametrize(("language", "is_scored"), [("en", True), ("de", False)])
 @in_virtual_time
-async def test_the_llm_reads_each_new_whole_word_once_after_the_history(language, is_scored):
+async def test_the_llm_reads_whole_words_three_at_a_time_after_the_history(language, is_scored):
     async with streaming(overrides={"asr.language": language}) as call:
         await call.ask("Hello?")
-        await call.say("Where is the mill?", seconds=0.9)
+        await call.say(QUESTION, seconds=0.9)
         read = list(call.llm.prefilled_turns)
         await call.until(events.ReplyDone, 2)
-    beginnings = ["Where", "Where is", "Where is the"]
+    beginnings = ["How far is", "How far is it to the"]
     assert [[message.text for message in messages[1:]] for messages, _ in read] == [
         ["Hello?", "Very good.", text] for text in beginnings
     ]
-    assert [scored for _, scored in read] == (beginnings if is_scored else [""] * 3)
+    assert [scored for _, scored in read] == (beginnings if is_scored else [""] * 2)
 
 
-@pytest.mark.parametrize(("delay", "period"), [(0.05, 0.35), (0.6, 1.2)])
+@pytest.mark.parametrize(("delay", "period"), [(0.05, 0.17), (0.6, 1.2)])
 @in_virtual_time
 async def test_slow_partials_get_rarer_and_take_at_most_half_of_the_time(delay, period):
     async with streaming(recogniser=StreamingRecogniser(partial_delay=delay)) as call:
@@ -248,20 +248,24 @@ async def test_the_captions_of_a_long_turn_span_its_parts():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_turns_and_prompts_are_the_same_with_and_without_streaming(seed):
+def test_the_turns_and_replies_are_the_same_with_and_without_streaming(seed):
     lines = [QUESTION, "Take me to the", "Yeah.", "Yeah, okay, mhm.", "Stop, why?", "It is late.", None]
+
+    def answer(line):
+        return f"One two three four {len(line)} six."
 
     @in_virtual_time
     async def converse(recogniser):
         choices = random.Random(seed)
-        async with phone("One two three four five six.", recogniser=recogniser) as call:
+        async with phone(answer, recogniser=recogniser) as call:
             for _ in range(6):
                 line = choices.choice(lines)
                 await (call.say(line) if line else call.make_noise(choices.uniform(0.1, 1)))
                 await asyncio.sleep(choices.choice([0.1, 0.5, 0.9, 1.4, 4]))
             await asyncio.sleep(5)
-        return [turn.to_dict() for turn in call.all(events.UserTurn)], call.llm.prompts, call.heard
+        turns = [(turn.text, turn.start, turn.end, turn.continues) for turn in call.all(events.UserTurn)]
+        return turns, call.last_prompt, [done.text for done in call.all(events.ReplyDone)]
 
-    plain = converse(fakes.Recogniser())
+    plain = converse(fakes.Recogniser(delay=0.05))
     assert plain[0]
-    assert converse(StreamingRecogniser(partial_delay=random.Random(seed).uniform(0.01, 0.6))) == plain
+    assert converse(StreamingRecogniser(0.05, partial_delay=random.Random(seed).uniform(0.01, 0.6))) == plain

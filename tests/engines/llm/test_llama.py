@@ -341,3 +341,42 @@ async def test_a_crowd_being_prepared_is_cheap_bounded_and_spares_a_conversation
         assert await cost_of_a_line(llm, character("Mara")) <= NEGLIGIBLE_TOKENS
         if cache_mb:
             assert await cost_of_a_line(llm, character(199)) < cold / 2
+
+
+async def test_after_reading_ahead_the_pause_costs_one_short_pass_and_changes_no_result(load):
+    history = [Message("system", "Be brief."), Message("user", "Hello."), Message("assistant", "Good day.")]
+    beginning = "I have been walking since sunrise and would like something"
+    line = f"{beginning} warm."
+
+    async def at_the_pause(llm):
+        async def reply():
+            stream = await llm.generate([*history, Message("user", line)], Deadline.now())
+            return "".join([chunk async for chunk in stream if isinstance(chunk, str)])
+
+        return await asyncio.gather(llm.score_punctuation(line, Deadline.now()), reply())
+
+    with load(**GREEDY, max_tokens=6) as llm:
+        plain_odds, plain_reply = await at_the_pause(llm)
+    with load(**GREEDY, max_tokens=6) as llm:
+        await llm.score_punctuation("Hello.", Deadline.now())
+        await llm.prefill_turn([*history, Message("user", beginning)], GenerationOptions(), beginning)
+        with (
+            mock.patch.object(scheduler, "GATHER_SECONDS", 5),
+            mock.patch.object(Context, "decode", autospec=True, side_effect=Context.decode) as decode,
+        ):
+            odds, reply = await at_the_pause(llm)
+    first, *later = [sorted(len(run.tokens) for run in call.args[1]) for call in decode.call_args_list]
+    assert first == [1, 8] and later == [[1]] * 5
+    assert reply == plain_reply and odds.stop == pytest.approx(plain_odds.stop, abs=0.05)
+
+
+@pytest.mark.parametrize(("settings", "threads"), [({}, {1}), ({"threads": 2}, set())])
+async def test_it_leaves_busy_cores_alone_unless_its_threads_are_set(load, settings, threads):
+    with (
+        mock.patch.object(scheduler.FreeCores, "count", return_value=1),
+        mock.patch.object(Context, "use_threads", autospec=True, side_effect=Context.use_threads) as use,
+        load(**GREEDY, **settings, max_tokens=8) as llm,
+    ):
+        stream = await llm.generate(SKY, Deadline.now())
+        assert "".join([chunk async for chunk in stream if isinstance(chunk, str)]).startswith("The sky")
+    assert {call.args[1] for call in use.call_args_list} == threads

@@ -105,6 +105,9 @@ async def test_without_detection_the_one_delta_follows_the_commit():
 async def test_the_deltas_of_cleared_speech_do_not_reach_the_next_item():
     async with call(recogniser=StreamingRecogniser(partial_delay=0.25)) as (client, models):
         await client.speak(sound_of("Tell me, how old is"))
+        for _ in range(10):
+            if not models.recogniser.partials_running:
+                await client.speak(sound_of("it", seconds=0.04))
         assert models.recogniser.partials_running == 1
         await client.ask("input_audio_buffer.clear", "input_audio_buffer.cleared")
         await client.speak(client.quiet(0.1), sound_of(QUESTION))

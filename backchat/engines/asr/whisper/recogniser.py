@@ -25,7 +25,7 @@ LONGEST_PIECE = 25 * LISTENING_RATE
 MAX_HINT_TOKENS = 100
 MAX_TOKENS = 448
 # Given noise, Whisper makes up a word or two, but with little confidence.
-CONFIDENT, CREDIBLE, DOUBTFUL = -1.8, -2.2, -2.4
+CONFIDENT, DOUBTFUL = -1.8, -2.4
 # A lone word scores as low, so it is kept if the probability of no speech is below this.
 SURELY_SPEECH = 0.33
 
@@ -80,11 +80,7 @@ class Whisper:
             hypothesis.ran_out or (is_suspect and self.runtime.truncates)
         ):
             hypothesis = self._decode(samples, hints, True, None, run)
-        return (
-            hypothesis.text
-            if hypothesis.scores_above(CONFIDENT if self.runtime.truncates else CREDIBLE)
-            else ""
-        )
+        return hypothesis.text if hypothesis.scores_above(CONFIDENT) else ""
 
     def guess(self, samples: Samples, hints: Sequence[str], earlier: EarlierWork, run: RunOptions) -> str:
         """Like `read`, but a doubtful result is left out, and not tried again."""
