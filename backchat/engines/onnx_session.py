@@ -1,5 +1,6 @@
 """onnxruntime, set up to share a few cores with other models."""
 
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,8 @@ import onnxruntime
 from backchat.errors import InputError
 
 CUDA = "CUDAExecutionProvider"
+RUNTIME = f"onnxruntime-{onnxruntime.__version__}-{platform.machine()}"
+"""What a graph from `save_optimised` is good for."""
 
 
 @cache
@@ -18,6 +21,22 @@ def _register_shared_arena() -> None:
     )
     with suppress(RuntimeError):  # the host program has registered one already
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+
+
+def _marker_of(optimised: Path) -> Path:
+    return optimised.with_name(f"{optimised.name}.optimised")
+
+
+def save_optimised(source: Path, target: Path) -> None:
+    """Do now, for a CPU, the rewriting that takes most of the time when a large graph is opened."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    # The last level lays 2D convolutions out for one model of processor, so it is not safe to keep.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(target)
+    onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    _marker_of(target).touch()
 
 
 def open_session(
@@ -30,6 +49,8 @@ def open_session(
     options.log_severity_level = 3
     # Stop the threads spinning after a call, or they take the cores from the next model.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if isinstance(path, Path) and _marker_of(path).exists():
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if share_memory:
         _register_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")

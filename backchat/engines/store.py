@@ -133,22 +133,21 @@ class ModelStore:
             raise NotFetched(f"{sources[-1]} is not converted yet")
         if sources[-1].is_relative_to(self._hub_cache) and not sources[-1].stat().st_size:
             raise InputError(f"cannot convert {sources[-1]}, which is empty: delete it to fetch it anew")
-        unfinished = folder.with_name(f"{folder.name}.unfinished")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                shutil.rmtree(unfinished, ignore_errors=True)
-                unfinished.mkdir()
-                try:
-                    convert(unfinished)
-                    unfinished.rename(folder)
-                except (BackchatError, OSError):
-                    raise
-                except Exception as error:
-                    raise InputError(f"cannot convert {sources[-1]}: {describe(error)}") from error
-                finally:
-                    shutil.rmtree(unfinished, ignore_errors=True)
+        _make_once(folder, sources[-1], convert)
         return folder
+
+    def optimised(self, converted: Path, runtime: str, optimise: Callable[[Path], None]) -> Path:
+        """A copy of a converted folder that `runtime` loads sooner, or that folder if none can be kept.
+
+        A folder that is given gets no copy, since it may be shipped to a machine with another runtime.
+        """
+        folder = self._folder / "optimised" / runtime / converted.name
+        if self._portable:
+            return converted
+        if not folder.exists() and self._mode != "look":
+            with suppress(BackchatError, OSError):  # a damaged model is reported when it is loaded
+                _make_once(folder, converted, optimise)
+        return folder if folder.exists() else converted
 
     def make_portable(self) -> None:
         """Turn the links that backchat 0.1 left into files. Call it last: they key its conversions."""
@@ -232,6 +231,24 @@ class ModelStore:
 
     def _cache_of(self, repo: str) -> Path:
         return self._hub_cache / f"models--{repo.replace('/', '--')}"
+
+
+def _make_once(folder: Path, source: Path, fill: Callable[[Path], None]) -> None:
+    unfinished = folder.with_name(f"{folder.name}.unfinished")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir()
+            try:
+                fill(unfinished)
+                unfinished.rename(folder)
+            except (BackchatError, OSError):
+                raise
+            except Exception as error:
+                raise InputError(f"cannot convert {source}: {describe(error)}") from error
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
 
 
 @contextmanager

@@ -229,3 +229,32 @@ def test_a_file_of_ones_own_is_known_by_its_content(hub, tmp_path):
 def test_a_fallback_works_in_a_folder_that_cannot_be_written(hub):
     (hub.folder / "unavailable").touch()  # permissions would not stop root
     assert smart_turn.fetch(hub.store(), TurnSettings()) is None and "refused" in hub.notices[0]
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    return ModelStore(None, print)
+
+
+def test_an_optimised_copy_is_made_once_for_each_runtime_and_keeps_its_name(own_cache):
+    made, source = [], Path("converted/voice-abc")
+    first, again, newer = (own_cache.optimised(source, runtime, made.append) for runtime in ("1", "1", "2"))
+    assert first == again != newer and first.name == source.name and first.is_dir() and len(made) == 2
+
+
+@pytest.mark.parametrize("error", [OSError("the disk is full"), RuntimeError("a damaged graph")])
+def test_a_model_that_cannot_be_optimised_is_used_as_it_is(own_cache, error):
+    def fail(folder):
+        (folder / "half").touch()
+        raise error
+
+    source = Path("converted/voice-abc")
+    assert own_cache.optimised(source, "1", fail) == source
+    assert list(own_cache.optimised(source, "1", lambda _: None).iterdir()) == []
+
+
+def test_a_folder_to_ship_gets_no_optimised_copy(hub):
+    source = hub.folder / "converted" / "voice-abc"
+    assert hub.store().optimised(source, "1", pytest.fail) == source
+    assert list(hub.folder.iterdir()) == []

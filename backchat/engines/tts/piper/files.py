@@ -1,6 +1,7 @@
 """Finds a Piper voice, and makes the copy of it that backchat runs."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from piper import PiperConfig
 
 from backchat.config.settings import TtsSettings
+from backchat.engines.onnx_session import RUNTIME, save_optimised
 from backchat.engines.store import Layout, ModelStore
 from backchat.errors import InputError
 
@@ -58,6 +60,18 @@ def fetch(store: ModelStore, settings: TtsSettings) -> Path:
     if not config.is_file():
         raise InputError(f"the Piper voice {model} needs {config.name} beside it")
     return store.converted(model.stem, [config, model], partial(_convert, model, config))
+
+
+def optimised(store: ModelStore, folder: Path) -> Path:
+    """The same voice as in `folder`, in a form that opens in a fraction of the time."""
+
+    def optimise(copy: Path) -> None:
+        save_optimised(folder / MODEL, copy / MODEL)
+        for name in (CONFIG, VOCODER):
+            shutil.copyfile(folder / name, copy / name)
+
+    # A whole model of another kind may need the optimisations that cannot be kept.
+    return store.optimised(folder, RUNTIME, optimise) if (folder / VOCODER).exists() else folder
 
 
 def _convert(model: Path, config: Path, folder: Path) -> None:

@@ -9,7 +9,7 @@ from backchat.audio_io.audio import LISTENING_RATE
 from backchat.config.settings import TtsSettings
 from backchat.engines.memory_use import MAIN, MB, Footprint, MemoryUse, size_of
 from backchat.engines.spec import EngineSpec, Fetchers, LoadContext
-from backchat.engines.tts.piper.files import fetch, name_of_voice, settings_for, split_speaker
+from backchat.engines.tts.piper.files import fetch, name_of_voice, optimised, settings_for, split_speaker
 from backchat.engines.tts.piper.voice import Piper
 from backchat.errors import BackchatError, InputError
 from backchat.pipeline.interfaces import Voice
@@ -64,8 +64,10 @@ async def _load_voice(context: LoadContext, tts: TtsSettings) -> tuple[str, Voic
     folder = await in_thread(partial(_folder, context, tts))
     key = (Piper, folder, tts.speed, tts.seed)
     if key not in context.cache:
+        # A seed's noise depends on the order of the graph's nodes, and must be the same in any model folder.
+        source = await in_thread(partial(optimised, context.store, folder)) if tts.seed is None else folder
         model = await context.build(
-            partial(Piper, folder, tts.speed, context.threads, context.compute, tts.seed)
+            partial(Piper, source, tts.speed, context.threads, context.compute, tts.seed)
         )
         await render_line(model.speaker(), "Hello.", LISTENING_RATE)
         context.cache[key] = model
