@@ -1,10 +1,12 @@
 """The commands and their options. Each imports its code lazily, so that --help and usage errors are fast."""
 
+import gc
 import io
 import math
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,6 +53,17 @@ def _settings(
     return load_settings(overrides, config=config, preset=preset)
 
 
+@contextmanager
+def _kept_for_good() -> Iterator[None]:
+    """Around imports. Searching what they make for garbage finds none, and stops every thread meanwhile."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"backchat {version('backchat')}")
@@ -79,7 +92,8 @@ def talk(
     settings = _settings(config, preset, sets)
     if typed and input_file:
         raise InputError("--type and --input are two sources of turns: give one of them")
-    from backchat.cli.talk import talk
+    with _kept_for_good():
+        from backchat.cli.talk import talk
 
     raise typer.Exit(
         run_command(talk(settings, input_file, output_file, record, typed=typed, as_json=as_json))
@@ -106,7 +120,8 @@ def serve(
     """Give games and other programs voices over a websocket."""
     flags = {"host": host, "port": port, "characters": characters, "store": store}
     settings = _settings(config, preset, sets, {f"server.{name}": value for name, value in flags.items()})
-    from backchat.cli.serve import serve
+    with _kept_for_good():
+        from backchat.cli.serve import serve
 
     with suppress(KeyboardInterrupt):  # the usual way to end a server
         run_command(serve(settings, parent, record, on_ray=on_ray))

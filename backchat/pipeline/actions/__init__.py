@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backchat.errors import InputError
 from backchat.pipeline.actions.grammar import MAX_EXPANSION, MAX_VALUES
-from backchat.pipeline.actions.schema import Schema, count_containers, read_schema
+
+if TYPE_CHECKING:  # jsonschema is slow to import, and most conversations have no actions
+    from backchat.pipeline.actions.schema import Schema
 
 MAX_ACTIONS = 64
 MAX_BYTES = 32 * 1024
@@ -26,7 +28,9 @@ class Action:
     parameters: dict[str, Any]
 
     @property
-    def schema(self) -> Schema:
+    def schema(self) -> "Schema":
+        from backchat.pipeline.actions.schema import read_schema
+
         return read_schema(json.dumps(self.parameters or {}))
 
 
@@ -46,6 +50,8 @@ def check_actions(actions: Sequence[Action]) -> None:
     names = set()
     size = containers = values = expansion = 0
     for action in actions:
+        from backchat.pipeline.actions.schema import count_containers
+
         if not _NAME.fullmatch(action.name):
             raise InputError(f"an action's name is 1 to 64 letters, digits, _ or -, not {action.name[:80]!r}")
         if action.name in names:
