@@ -1,5 +1,7 @@
 """Whisper's ONNX graphs against CTranslate2, and the other models that a turn's end rests on."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -62,3 +64,9 @@ async def test_a_real_llm_waits_for_a_broken_off_phrase_and_one_that_cannot_tell
         assert await llm.score_punctuation(texts[0], Deadline.now()) is None
     finally:
         llm.close()
+
+
+async def test_a_burst_of_frames_leaves_the_event_loop_time_for_other_work():
+    stream, ran = Silero().stream(), []
+    asyncio.get_running_loop().call_soon(ran.append, True)
+    assert await stream.probability(np.zeros(512, np.float32)) < 0.1 and ran
