@@ -5,7 +5,8 @@ from collections import deque
 import numpy as np
 from pywebrtc_audio import EchoCanceller
 
-from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Resampler, Samples, rms, silence
+from backchat.audio_io.audio import LISTENING_RATE, Audio, Framer, Samples, rms, silence
+from backchat.audio_io.polyphase import PolyphaseResampler
 
 FRAME = LISTENING_RATE // 100
 MAX_WAITING_FRAMES = 10
@@ -95,10 +96,13 @@ def _quantile(levels: deque[float], share: float) -> float:
 
 
 class _Frames:
+    """One device's audio, whose rate never changes."""
+
     def __init__(self) -> None:
         self.frames: list[Samples] = []
-        self._resampler = Resampler(LISTENING_RATE, live=True)
+        self._resampler: PolyphaseResampler | None = None
         self._framer = Framer(FRAME)
 
     def extend(self, audio: Audio) -> None:
-        self.frames += self._framer.cut(self._resampler.convert(audio))
+        self._resampler = self._resampler or PolyphaseResampler(audio.rate, LISTENING_RATE)
+        self.frames += self._framer.cut(self._resampler.convert(audio.samples))
