@@ -78,7 +78,8 @@ class Agent(Loaded[Engines]):
         if output is not None:
             timeout = self._settings.runtime.timeout
             sink = Path(output) if isinstance(output, str | os.PathLike) else SinkLoudspeaker(output, timeout)
-        route = Route(self._settings.audio, source, sink, listen=microphone)
+        rests = engines.duplex is None and record is None
+        route = Route(self._settings.audio, source, sink, listen=microphone, rests=rests)
         if tools and engines.llm is None:
             raise InputError("Moshi alone has no LLM to call a tool: use the chain preset")
         toolbox = Toolbox(tools)

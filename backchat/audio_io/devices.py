@@ -67,6 +67,10 @@ class PlayQueue:
     def heard(self) -> int:
         return self.taken - self.buffered
 
+    @property
+    def is_sounding(self) -> bool:
+        return not self.stopped and self.heard < self.appended
+
     def append(self, samples: Samples) -> None:
         self.appended += len(samples)
         self._pieces.append(samples)
@@ -122,6 +126,12 @@ class Pacer:
     async def let_pass(self, seconds: float) -> None:
         self._due += seconds
         await asyncio.sleep(self._due - self._loop.time())
+
+    def catch_up(self, step: float) -> int:
+        """Skip ahead to the first step that is not yet due, and return how many were skipped."""
+        steps = max(0, math.ceil((self._loop.time() - self._due) / step))
+        self._due += steps * step
+        return steps
 
 
 async def endless_silence(rate: int) -> AsyncGenerator[Audio, None]:

@@ -1,18 +1,21 @@
 """Audio files as a microphone and a loudspeaker, paced in real time."""
 
+import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
-from backchat.audio_io.audio import Audio, Samples
+from backchat.audio_io.audio import Audio, Samples, silence
 from backchat.audio_io.devices import BLOCKS_PER_SECOND, Pacer, PlayQueue
+from backchat.audio_io.lull import BATCH_SECONDS, Lull
 from backchat.errors import BackchatError, InputError
 
 FILE_RATE = 24_000
+REST_SECONDS = 0.5
 
 
 class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
@@ -21,10 +24,18 @@ class _ForwardOnly(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-class FileMicrophone:
-    """Any file that libsndfile reads, mixed down to mono."""
+def _blocks_of(file: soundfile.SoundFile) -> Iterator[Audio]:
+    while len(second := file.read(file.samplerate, dtype="float32", always_2d=True)):
+        mono = np.nan_to_num(second).clip(-1, 1).mean(axis=1)
+        for block in np.array_split(mono, math.ceil(len(mono) / file.samplerate * BLOCKS_PER_SECOND)):
+            yield Audio(block, file.samplerate)
 
-    def __init__(self, path: Path) -> None:
+
+class FileMicrophone:
+    """Any file that libsndfile reads, mixed down to mono. If it `rests`, a lull comes in batches."""
+
+    def __init__(self, path: Path, *, rests: bool = False) -> None:
+        self._rests = rests
         self.tap: Callable[[Audio], None] | None = None
         self._path = path
         if not path.is_file():
@@ -35,14 +46,22 @@ class FileMicrophone:
     async def listen(self) -> AsyncGenerator[Audio, None]:
         pacer = Pacer()
         with self._open() as file:
-            while len(second := file.read(file.samplerate, dtype="float32", always_2d=True)):
-                mono = np.nan_to_num(second).clip(-1, 1).mean(axis=1)
-                for block in np.array_split(mono, math.ceil(len(mono) / file.samplerate * BLOCKS_PER_SECOND)):
-                    audio = Audio(block, file.samplerate)
-                    await pacer.let_pass(audio.seconds)
+            for batch in self._batches(_blocks_of(file)):
+                await pacer.let_pass(sum(audio.seconds for audio in batch))
+                for audio in batch:
                     if self.tap:
                         self.tap(audio)
                     yield audio
+
+    def _batches(self, blocks: Iterator[Audio]) -> Iterator[list[Audio]]:
+        lull, batch = Lull(), []
+        for audio in blocks:
+            batch.append(audio)
+            may_wait = self._rests and lull.lasts_through(audio.samples, audio.seconds)
+            if not may_wait or len(batch) * audio.seconds >= BATCH_SECONDS:
+                yield batch
+                batch = []
+        yield batch
 
     @contextmanager
     def _open(self) -> Iterator[soundfile.SoundFile]:
@@ -98,3 +117,43 @@ class VirtualLoudspeaker:
             self._hear(block)
         if self.tap:
             self.tap(Audio(block, self.rate))
+
+
+class RestingLoudspeaker(VirtualLoudspeaker):
+    """Between replies it sleeps, and passes the silence on afterwards. Each reply must bring a new queue."""
+
+    def __init__(self, hear: Callable[[Samples], None] | None = None) -> None:
+        self._replaced = asyncio.Event()
+        super().__init__(hear)
+        self.queue.stop()
+
+    @property
+    def queue(self) -> PlayQueue:
+        return self._queue
+
+    @queue.setter
+    def queue(self, queue: PlayQueue) -> None:
+        self._queue = queue
+        self._replaced.set()
+
+    async def run(self) -> None:
+        pacer = Pacer()
+        count = self.rate // BLOCKS_PER_SECOND
+        while True:
+            self.advance(count)
+            self._replaced.clear()
+            is_idle = self.queue.stopped
+            await pacer.let_pass(count / self.rate)
+            if is_idle and not self._replaced.is_set():
+                await self._rest(pacer, count)
+
+    async def _rest(self, pacer: Pacer, count: int) -> None:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REST_SECONDS):
+                    await self._replaced.wait()
+        finally:
+            missed = pacer.catch_up(count / self.rate)
+            if self._hear:
+                self._hear(silence(missed * count))
+        await pacer.let_pass(0)

@@ -5,7 +5,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from backchat.audio_io.devices import Loudspeaker, Microphone
-from backchat.audio_io.files import FILE_RATE, AudioWriter, FileMicrophone, VirtualLoudspeaker
+from backchat.audio_io.files import (
+    FILE_RATE,
+    AudioWriter,
+    FileMicrophone,
+    RestingLoudspeaker,
+    VirtualLoudspeaker,
+)
 from backchat.audio_io.portaudio import Device, find_device
 from backchat.audio_io.sound_card import CardLoudspeaker, CardMicrophone
 from backchat.audio_io.streams import SinkLoudspeaker, StreamMicrophone
@@ -14,7 +20,11 @@ from backchat.errors import BackchatError, InputError, Notify
 
 
 class Route:
-    """Files or streams where they are given, else the sound card. Making one checks them, and opens none."""
+    """Files or streams where they are given, else the sound card. Making one checks them, and opens none.
+
+    With `rests`, the devices wake less often in a lull. That suits neither a duplex model, which steps on
+    their clock, nor a recording, which places audio by when it is tapped.
+    """
 
     def __init__(
         self,
@@ -23,12 +33,14 @@ class Route:
         sink: Path | SinkLoudspeaker | None,
         *,
         listen: bool,
+        rests: bool = False,
     ) -> None:
+        self._rests = rests
         self._settings = settings
         self._source: FileMicrophone | StreamMicrophone | Device | None
         self._sink: AudioWriter | SinkLoudspeaker | Device | BackchatError
         if isinstance(source, Path):
-            self._source = FileMicrophone(source)
+            self._source = FileMicrophone(source, rests=rests)
             if isinstance(sink, Path) and sink.exists() and sink.samefile(source):
                 raise InputError(f"{sink} is the input too, and would be overwritten")
         else:
@@ -51,6 +63,7 @@ class Route:
     @contextmanager
     def open(self, notify: Notify) -> Iterator[tuple[Microphone | None, Loudspeaker]]:
         latency = self._settings.latency
+        virtual = RestingLoudspeaker if self._rests else VirtualLoudspeaker
         with ExitStack() as files:
             loudspeaker: Loudspeaker
             echo_of = None
@@ -58,13 +71,13 @@ class Route:
                 loudspeaker = card = CardLoudspeaker(self._sink, latency, notify)
                 echo_of = card if self._settings.echo_cancellation else None
             elif isinstance(self._sink, AudioWriter):
-                loudspeaker = VirtualLoudspeaker(files.enter_context(self._sink.open(FILE_RATE)))
+                loudspeaker = virtual(files.enter_context(self._sink.open(FILE_RATE)))
             elif isinstance(self._sink, SinkLoudspeaker):
                 loudspeaker = self._sink
             else:
                 notify(f"replies will not be heard: {self._sink}")
-                loudspeaker = VirtualLoudspeaker()
+                loudspeaker = virtual()
             if isinstance(self._source, Device):
-                yield CardMicrophone(self._source, latency, notify, echo_of), loudspeaker
+                yield CardMicrophone(self._source, latency, notify, echo_of, rests=self._rests), loudspeaker
             else:
                 yield self._source, loudspeaker

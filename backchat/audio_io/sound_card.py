@@ -10,6 +10,7 @@ import numpy as np
 from backchat.audio_io.audio import Audio, Samples, silence
 from backchat.audio_io.devices import BLOCK_SECONDS, PlayQueue
 from backchat.audio_io.echo import EchoFilter
+from backchat.audio_io.lull import BATCH_SECONDS, Lull
 from backchat.audio_io.portaudio import Device, DeviceStream
 from backchat.errors import BackchatError, Notify
 
@@ -31,6 +32,7 @@ class _MonitoredDevice:
         self._stall_timeout = WATCH_SECONDS + latency
         self._blocks = 0
         self._discontinuity = True
+        self._reopened_at = 0.0
 
     def _transfer(self, block: Samples) -> None:
         raise NotImplementedError
@@ -61,7 +63,7 @@ class _MonitoredDevice:
             else:
                 self._notify(f"{self._device} has stopped; opening it again")
                 await self._stream.close()
-                self._discontinuity = True
+                self._discontinuity, self._reopened_at = True, asyncio.get_running_loop().time()
                 await self._stream.open()
                 reopened = True
             if self.dropouts >= next_notice_at:
@@ -84,14 +86,24 @@ class CardLoudspeaker(_MonitoredDevice):
 
 
 class CardMicrophone(_MonitoredDevice):
-    """A live microphone. If `echo_of` is a loudspeaker, that loudspeaker's echo is cancelled."""
+    """A live microphone. If `echo_of` is a loudspeaker, that loudspeaker's echo is cancelled.
+
+    If it `rests`, it hands audio on in batches during a lull.
+    """
 
     def __init__(
-        self, device: Device, latency: float, notify: Notify, echo_of: CardLoudspeaker | None = None
+        self,
+        device: Device,
+        latency: float,
+        notify: Notify,
+        echo_of: CardLoudspeaker | None = None,
+        *,
+        rests: bool = False,
     ) -> None:
         super().__init__(device, latency, notify)
         self._echo_of = echo_of
         self._echo = EchoFilter()
+        self._lull = Lull() if rests else None
         self._captured: deque[tuple[float, Samples]] = deque(maxlen=BACKLOG_BLOCKS)
         self._arrived = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -100,7 +112,14 @@ class CardMicrophone(_MonitoredDevice):
 
     def _transfer(self, block: Samples) -> None:
         self._captured.append((self._loop.time(), block.copy()))
-        self._loop.call_soon_threadsafe(self._arrived.set)
+        seconds = len(block) / self.rate
+        if not self._may_wait(block, seconds) or len(self._captured) * seconds >= BATCH_SECONDS:
+            self._loop.call_soon_threadsafe(self._arrived.set)
+
+    def _may_wait(self, block: Samples, seconds: float) -> bool:
+        if self._lull is None or not self._lull.lasts_through(block, seconds):
+            return False
+        return not (self._echo_of and self._echo_of.queue.is_sounding)  # a barge-in must not wait
 
     async def listen(self) -> AsyncGenerator[Audio, None]:
         self._captured_until = self._loop.time()
@@ -126,11 +145,13 @@ class CardMicrophone(_MonitoredDevice):
         captured_at, block = self._captured.popleft()
         audio = Audio(block.mean(axis=1), self.rate)
         self._warn_if_muted(audio)
-        if self._discontinuity:
+        if self._discontinuity and captured_at >= self._reopened_at:
             # Fill lost audio with silence, to keep the timeline. A block that is merely late is not a gap.
             self._discontinuity = False
             gap = max(0.0, captured_at - audio.seconds - self._captured_until)
-            audio = Audio(np.concatenate([silence(round(gap * self.rate)), audio.samples]), self.rate)
+            # In whole blocks, or the end of each later block would wait for the next to complete a frame.
+            lost = silence(round(gap / audio.seconds) * len(block))
+            audio = Audio(np.concatenate([lost, audio.samples]), self.rate)
         self._captured_until += audio.seconds
         return audio
 

@@ -30,7 +30,8 @@ async def talk(
 ) -> int:
     if typed:
         check_typing(settings)
-    route = Route(settings.audio, input_file, output_file, listen=not typed)
+    rests = settings.duplex.mode == "off" and not record
+    route = Route(settings.audio, input_file, output_file, listen=not typed, rests=rests)
     if record:
         make_folder(record, empty=True)
         settings = seeded(settings)

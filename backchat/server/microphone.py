@@ -7,6 +7,7 @@ from backchat.audio_io import pcm
 from backchat.audio_io.audio import Audio
 from backchat.audio_io.audio_queue import AudioQueue
 from backchat.audio_io.devices import GapDetector
+from backchat.audio_io.lull import BATCH_SECONDS, Lull
 from backchat.errors import ProtocolError
 
 PIECE_SECONDS = 0.5
@@ -39,6 +40,7 @@ class SocketMicrophone(AudioQueue):
         self._backlog = 0.0
         self._fed_at: float | None = None
         self._gaps = GapDetector()
+        self._lull = Lull()
         self._partial_sample = b""
 
     @property
@@ -63,11 +65,17 @@ class SocketMicrophone(AudioQueue):
         whole, self._partial_sample = data[:length], data[length:]
         self.seconds_received += seconds
         self._backlog += length / self.format.bytes_per_second
-        self.put(self._decoded(whole, self.format))
+        self.put(self._decoded(whole, self.format), may_wait=self._is_in_lull(whole, seconds))
         return whole
 
     def drop_partial_sample(self) -> None:
         self._partial_sample = b""
+
+    def _is_in_lull(self, data: bytes, seconds: float) -> bool:
+        if seconds < BATCH_SECONDS:
+            return self._lull.lasts_through(pcm.decode(data, self.format.encoding), seconds)
+        self._lull = Lull()  # this is a batch already, and may be too long to decode now
+        return False
 
     def _decoded(self, data: bytes, form: Format) -> Iterator[Audio]:
         step = round(PIECE_SECONDS * form.rate) * pcm.SAMPLE_BYTES[form.encoding]

@@ -172,3 +172,37 @@ async def test_blocks_that_come_late_get_no_silence_between_them(driver):
         await anext(stream)
         microphone._captured.appendleft((time.monotonic() + 5, np.full((882, 2), 0.1, np.float32)))
         assert (await anext(stream)).samples.all()
+
+
+async def test_lost_audio_is_filled_in_whole_blocks(driver):
+    microphone = CardMicrophone(find_device("input", None), 0.04, print)
+    microphone._captured.append((0.127, np.full((882, 2), 0.1, np.float32)))
+    assert len(microphone._next_audio().samples) == 6 * 882
+
+
+async def test_the_gap_of_a_reopened_stream_comes_after_the_audio_that_was_waiting(driver):
+    microphone = CardMicrophone(find_device("input", None), 0.04, print)
+    microphone._reopened_at = 1.0
+    microphone._captured.extend((at, np.full((882, 2), 0.1, np.float32)) for at in (0.02, 1.04))
+    assert [microphone._next_audio().seconds for _ in range(2)] == pytest.approx([0.02, 1.02])
+
+
+@pytest.mark.parametrize(
+    ("level", "is_playing", "wakes"), [(0.001, False, 0), (0.004, False, 1), (0.001, True, 1)]
+)
+async def test_in_a_lull_only_a_sound_a_reply_or_a_full_batch_wakes_the_loop(
+    driver, level, is_playing, wakes
+):
+    loudspeaker = CardLoudspeaker(find_device("output", None), 0.04, print)
+    microphone = CardMicrophone(find_device("input", None), 0.04, print, loudspeaker, rests=True)
+    still, woken = np.full((882, 2), 0.001, np.float32), []
+    for _ in range(300):
+        microphone._transfer(still)
+    microphone._captured.clear()
+    microphone._loop = SimpleNamespace(time=time.monotonic, call_soon_threadsafe=woken.append)
+    loudspeaker.queue.append(np.ones(882 * is_playing, np.float32))
+    microphone._transfer(np.full((882, 2), level, np.float32))
+    assert len(woken) == wakes
+    for _ in range(10):
+        microphone._transfer(still)
+    assert woken
