@@ -121,9 +121,9 @@ def barge_in_latency(talker):
                     took.append(max(t for t in sounds["speaker"] if t < onset + 0.6) - onset)
             talk.kill()
     print(
-        f"time to fall silent on a sound card  {median(took) * 1000:.0f} ms, at worst {max(took) * 1000:.0f}, of {len(took)}   target: 150"
+        f"time to fall silent on a sound card  {median(took) * 1000:.0f} ms, at worst {max(took) * 1000:.0f}, of {len(took)}   target: 100"
     )
-    return median(took) <= 0.15
+    return median(took) <= 0.1
 
 
 def final_pitch(speech):

@@ -99,7 +99,7 @@ async def converse(settings, script):
 
 def costs(overrides, clips, folder):
     """Warm start, idle share of a core, and peak memory of the program itself, listening to a file."""
-    room = np.random.default_rng(0).normal(0, 0.001, 12 * FILE_RATE)
+    room = np.random.default_rng(0).normal(0, 0.001, 15 * FILE_RATE)
     turns = [np.pad(clip.samples, (0, 3 * FILE_RATE)) for clip in clips]
     soundfile.write(folder / "in.wav", np.concatenate([room, *turns]), FILE_RATE)
     files = ["--input", folder / "in.wav", "--output", folder / "out.wav"]
@@ -118,7 +118,7 @@ def costs(overrides, clips, folder):
     while not (folder / "out.wav").exists() and program.poll() is None:  # opened when it starts to listen
         time.sleep(0.01)
     start = time.perf_counter() - began
-    time.sleep(1)
+    time.sleep(4)  # a steady load: the first seconds are not yet a lull
     idle, peak = program.cpu_percent(interval=10), 0
     for _ in range(round(sum(map(len, turns)) / FILE_RATE * 50)):
         peak = max(peak, program.memory_info().rss)
@@ -154,9 +154,9 @@ def main():
     print(f"\nbare library calls: {bare * 1000:.0f} ms ({stages}); gap / bare = {gap / bare:.2f}")
     rows = [
         ("median gap, ms", gap * 1000, 1.2 * bare * 1000 + 100),
-        ("warm start, s", start, 5),
+        ("warm start, s", start, 4),
         ("peak memory, GB", peak / 1e9, 1.2),
-        ("idle, % of a core", idle, 10),
+        ("idle, % of a core", idle, 5),
         ("Ctrl-C, s", ending, 2),
     ]
     for name, measured, target in rows:
