@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from backchat.config.settings import AsrSettings
-from backchat.engines.asr.whisper import encoder, files, runtimes
+from backchat.engines.asr.whisper import encoder, files, graph_cache, graphs, runtimes
 from backchat.engines.asr.whisper.decoder import Decoded
 from backchat.engines.asr.whisper.recogniser import Whisper
 from backchat.engines.asr.whisper.stream import WhisperStream
@@ -52,7 +52,7 @@ async def test_a_turn_of_several_windows_loses_no_words_and_its_end_is_a_small_u
     turn = np.concatenate([recording(clip) for clip in clips])
     _, final = await follow(whisper, turn, hop=1)
     expected = " ".join(TRANSFORMERS[clip] for clip in clips)
-    assert len(turn) > 38 * RATE and encoded[-1] <= 110
+    assert len(turn) > 38 * RATE and encoded[-1] <= encoder.REVISED + 50 + encoder.AHEAD + 1
     assert word_errors(expected, final) <= 0.05 * len(words_of(expected))
 
 
@@ -103,3 +103,13 @@ async def test_ctranslate2_streams_as_it_would_on_a_gpu(store, recording, monkey
         partials, final = await follow(whisper, recording("0880"), hop=1)
     assert whisper.runtime.truncates and partials[-1].startswith("He was not")
     assert words_of(final) == words_of(TRANSFORMERS["0880"])
+
+
+def test_cached_graphs_are_used_unless_they_are_for_another_processor(store, recording, monkeypatch):
+    folder, built, build = files.fetch(store, AsrSettings()), [], graphs.encoder
+    cache, overflows = graph_cache.cached(store, folder), graphs.signed_products_overflow()
+    monkeypatch.setattr(graphs, "encoder", lambda weights: built.append(weights) or build(weights))
+    for is_other in (False, True):
+        monkeypatch.setattr(graph_cache, "products_overflow", lambda _, other=is_other: overflows != other)
+        with closing(Whisper(folder, "en", 2, ComputeScheduler(), None, cache)) as whisper:
+            assert (whisper.read(recording("0930")), len(built)) == (TRANSFORMERS["0930"], is_other)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from backchat.audio_io.audio import Samples
-from backchat.engines.asr.whisper import graphs
 from backchat.engines.asr.whisper.encoder import KeysAndValues
+from backchat.engines.asr.whisper.graph_cache import Graph
 from backchat.engines.asr.whisper.weights import Weights
 from backchat.engines.onnx_call import RunOptions, run_session
 from backchat.engines.onnx_session import open_session
@@ -39,12 +39,14 @@ class Decoded:
 
 
 class DraftingDecoder:
-    def __init__(self, weights: Weights, folder: Path, special_tokens: SpecialTokens, threads: int) -> None:
+    def __init__(
+        self, graph: Graph, weights: Weights, folder: Path, special_tokens: SpecialTokens, threads: int
+    ) -> None:
         embeddings, self._embedding_steps = weights.bytes("decoder/embeddings/weight")
         self._embeddings = embeddings.copy()  # so that the file can be closed
         self._position_vectors = weights.floats("decoder/position_encodings/encodings")
         self.is_multilingual = len(embeddings) >= MULTILINGUAL_VOCABULARY
-        self._session = open_session(graphs.decoder(weights), threads, share_memory=True)
+        self._session = open_session(graph, threads, share_memory=True)
         self._inputs = [given.name for given in self._session.get_inputs()]
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         self._never, self._never_first = (

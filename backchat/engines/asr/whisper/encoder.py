@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backchat.audio_io.audio import Samples
-from backchat.engines.asr.whisper import graphs
+from backchat.engines.asr.whisper.graph_cache import Graph
 from backchat.engines.asr.whisper.weights import Weights
 from backchat.engines.mel import HOP, log_mel, mel_levels, normalised
 from backchat.engines.onnx_call import RunOptions, run_session
@@ -20,7 +20,8 @@ from backchat.engines.onnx_session import open_session
 POSITION = 2 * HOP
 """Samples in one of the encoder's positions: 20 ms. The constants below count positions."""
 # Audio is encoded again until this much has followed it, since a sound's meaning depends on what comes next.
-REVISED = 40
+# With half as much, the multilingual model makes a quarter more errors.
+REVISED = 75
 # The silence just after the audio is encoded with it.
 AHEAD = 15
 # One position stands for this many of the remaining silence, and attention weighs it as all of them.
@@ -62,13 +63,13 @@ class Encoding:
 
 
 class RollingEncoder:
-    def __init__(self, weights: Weights, threads: int) -> None:
-        self._session = open_session(graphs.encoder(weights), threads, share_memory=True)
+    def __init__(self, graph: Graph, weights: Weights, threads: int) -> None:
+        self._session = open_session(graph, threads, share_memory=True)
         self._inputs = [given.name for given in self._session.get_inputs()]
         self._position_vectors = weights.floats("encoder/position_encodings/encodings")
         self._length, width = self._position_vectors.shape
         self._bands = weights.floats("encoder/conv1/weight").shape[1]
-        heads, layers = weights.count("encoder/num_heads"), len(graphs.layers_of(weights, "encoder"))
+        heads, layers = weights.count("encoder/num_heads"), len(weights.layers("encoder"))
         self._nothing = np.zeros((2 * layers, heads, 0, width // heads), np.float32)
 
         closing = self._length - CLOSING

@@ -9,33 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
+from backchat.engines.asr.whisper.graph_cache import PROBE_SIZE, products_overflow
 from backchat.engines.asr.whisper.weights import Weights
-from backchat.engines.onnx_session import open_session
 
 _RUNTIME = "com.microsoft"
 _RUNTIME_OPERATORS = {"Gelu", "DynamicQuantizeMatMul", "MultiHeadAttention"}
 
 
-def layers_of(weights: Weights, side: str) -> list[str]:
-    names = (f"{side}/layer_{number}" for number in itertools.count())
-    return list(itertools.takewhile(lambda name: f"{name}/ffn/linear_0/weight" in weights, names))
-
-
 @cache
 def signed_products_overflow() -> bool:
-    """Whether signed 8-bit products saturate, as on x86 without VNNI. Unsigned ones are slower."""
-    size = 64
+    return products_overflow(probe())
+
+
+def probe() -> bytes:
+    """A product with the largest weights."""
     product = helper.make_node("MatMulInteger", ["x", "w"], ["y"])
     graph = helper.make_graph(
         [product],
         "probe",
         [helper.make_tensor_value_info("x", TensorProto.UINT8, None)],
         [helper.make_tensor_value_info("y", TensorProto.INT32, None)],
-        [numpy_helper.from_array(np.full((size, size), 127, np.int8), "w")],
+        [numpy_helper.from_array(np.full((PROBE_SIZE,) * 2, 127, np.int8), "w")],
     )
-    session = open_session(_model_of(graph).SerializeToString(), threads=1)
-    [sums] = session.run(None, {"x": np.full((size, size), 255, np.uint8)})
-    return bool((sums != size * 127 * 255).any())
+    return bytes(_model_of(graph).SerializeToString())
 
 
 def _model_of(graph: GraphProto) -> ModelProto:
@@ -57,7 +53,7 @@ def encoder(weights: Weights) -> bytes:
     x = graph.add("Gather", graph.add("Transpose", x, perm=[0, 2, 1]), "rows", axis=1)
     x = graph.add("Add", x, "positions")
     others, outputs = [], []
-    for layer in layers_of(weights, "encoder"):
+    for layer in weights.layers("encoder"):
         others += [f"{layer}/other_keys", f"{layer}/other_values"]
         query, *own = graph.query_keys_values(x, layer)
         outputs += [graph.by_head(part, graph.heads) for part in own]
@@ -69,7 +65,7 @@ def encoder(weights: Weights) -> bytes:
     x = graph.norm(x, "encoder")
     outputs += [
         graph.by_head(part, weights.count("decoder/num_heads"))
-        for layer in layers_of(weights, "decoder")
+        for layer in weights.layers("decoder")
         for part in graph.split(graph.linear(x, f"{layer}/attention/linear_1"), 2)
     ]
     return graph.finish(["features", "rows", "positions", "bias", *others], outputs)
@@ -79,7 +75,7 @@ def decoder(weights: Weights) -> bytes:
     """From embedded tokens, the encoder's outputs and its own earlier state, to logits and its new state."""
     graph, x = _Graph(weights, "decoder"), "embedded"
     sounds, past, present = [], [], []
-    for layer in layers_of(weights, "decoder"):
+    for layer in weights.layers("decoder"):
         sounds += [f"{layer}/sound_keys", f"{layer}/sound_values"]
         past += [f"{layer}/past_keys", f"{layer}/past_values"]
         x, *state = graph.attend_to_past(x, layer, past[-2:])

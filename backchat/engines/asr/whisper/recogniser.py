@@ -45,14 +45,20 @@ class _Hypothesis:
 
 class Whisper:
     def __init__(
-        self, folder: Path, language: str, threads: int, compute: ComputeScheduler, gpu: int | None = None
+        self,
+        folder: Path,
+        language: str,
+        threads: int,
+        compute: ComputeScheduler,
+        gpu: int | None = None,
+        graph_cache: Path | None = None,
     ) -> None:
         try:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             # The token for silence was renamed in large-v3.
             silence = "nospeech" if self._tokenizer.token_to_id("<|nospeech|>") else "nocaptions"
             self.special_tokens = SpecialTokens(*self._token_ids("startoftranscript", "endoftext", silence))
-            self.runtime = runtimes.load(folder, self.special_tokens, threads, gpu)
+            self.runtime = runtimes.load(folder, self.special_tokens, threads, gpu, graph_cache)
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"asr.model: cannot load {folder}: {error}") from error
         self._tokenizer.encode_special_tokens = True

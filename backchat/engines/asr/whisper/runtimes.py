@@ -10,6 +10,7 @@ import numpy as np
 from backchat.audio_io.audio import LISTENING_RATE, Samples
 from backchat.engines.asr.whisper.decoder import Decoded, DraftingDecoder, SpecialTokens
 from backchat.engines.asr.whisper.encoder import POSITION, Encoding, RollingEncoder
+from backchat.engines.asr.whisper.graph_cache import encoder_and_decoder
 from backchat.engines.asr.whisper.weights import UnknownLayout, Weights
 from backchat.engines.mel import FRAMES_PER_SECOND, log_mel
 from backchat.engines.onnx_call import RunOptions
@@ -50,10 +51,12 @@ def suits_onnx(folder: Path, gpu: int | None) -> bool:
     return gpu is None and (folder / "model.bin").stat().st_size <= LARGEST_FOR_ONNX
 
 
-def load(folder: Path, special_tokens: SpecialTokens, threads: int, gpu: int | None) -> Runtime:
+def load(
+    folder: Path, special_tokens: SpecialTokens, threads: int, gpu: int | None, cache: Path | None
+) -> Runtime:
     if suits_onnx(folder, gpu):
         try:
-            return OnOnnx(folder, special_tokens, threads)
+            return OnOnnx(folder, special_tokens, threads, cache)
         except UnknownLayout:
             pass
     return OnCTranslate2(folder, threads, gpu)
@@ -100,10 +103,13 @@ class OnOnnx:
 
     truncates = False
 
-    def __init__(self, folder: Path, special_tokens: SpecialTokens, threads: int) -> None:
+    def __init__(
+        self, folder: Path, special_tokens: SpecialTokens, threads: int, cache: Path | None = None
+    ) -> None:
         weights = Weights(folder / "model.bin")
-        self._encoder = RollingEncoder(weights, threads)
-        self._decoder = DraftingDecoder(weights, folder, special_tokens, threads)
+        graphs = encoder_and_decoder(weights, cache)
+        self._encoder = RollingEncoder(next(graphs), weights, threads)
+        self._decoder = DraftingDecoder(next(graphs), weights, folder, special_tokens, threads)
         self.is_multilingual = self._decoder.is_multilingual
 
     def decode(

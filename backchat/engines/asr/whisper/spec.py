@@ -8,7 +8,7 @@ from functools import partial
 from backchat.audio_io.audio import LISTENING_RATE, silence
 from backchat.config.settings import Settings
 from backchat.engines import placement
-from backchat.engines.asr.whisper import files
+from backchat.engines.asr.whisper import files, graph_cache
 from backchat.engines.asr.whisper.recogniser import Whisper
 from backchat.engines.asr.whisper.runtimes import suits_onnx
 from backchat.engines.asr.whisper.stream import StreamingWhisper
@@ -39,8 +39,10 @@ class WhisperSpec(EngineSpec[Recogniser]):
         asr = context.settings.asr
         gpu = _gpu(context.settings, context.notify)
         folder = await in_thread(partial(context.fetch, files.fetch, asr))
+        is_onnx = suits_onnx(folder, gpu)
+        graphs = await in_thread(partial(graph_cache.cached, context.store, folder)) if is_onnx else None
         whisper = await context.build(
-            partial(Whisper, folder, asr.language, context.threads, context.compute, gpu)
+            partial(Whisper, folder, asr.language, context.threads, context.compute, gpu, graphs)
         )
         await whisper.transcribe(silence(LISTENING_RATE), (), Deadline.now())
         # CTranslate2 encodes all the audio again for each partial transcript, which only a GPU can afford.

@@ -1,5 +1,6 @@
 """Reads the arrays of a CTranslate2 `model.bin`, for which that library has no call."""
 
+import itertools
 import mmap
 import struct
 from pathlib import Path
@@ -45,6 +46,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
+
+    def layers(self, side: str) -> list[str]:
+        names = (f"{side}/layer_{number}" for number in itertools.count())
+        return list(itertools.takewhile(lambda name: f"{name}/ffn/linear_0/weight" in self, names))
 
     def count(self, name: str) -> int:
         return int(self._arrays[name])
