@@ -193,7 +193,9 @@ class CallerConnection:
         cut_in = any(onset <= ended for onset, _ in new_replies())
         result = TurnResult(turn["clip"], turn.get("hesitant", False), cut_in)
         if interrupted:
-            result.stop_ms = ms(max(0, max(r.audible[-1] for r in interrupted) - began))
+            # A reply that was flushed before it sounded has no audible time left.
+            last_sound = max((r.audible[-1] for r in interrupted if r.audible), default=began)
+            result.stop_ms = ms(max(0, last_sound - began))
         if (found := answer()) is None:
             return result, None
         onset, reply = found
