@@ -220,6 +220,9 @@ async def run_call(
         listener = tasks.create_task(call.listen())
         if wire == "realtime":
             session = {"type": "realtime", "instructions": INSTRUCTIONS, "max_output_tokens": MAX_TOKENS}
+            # This is the protocol's default, but some agents assume 16 kHz unless they are told.
+            pcm = {"format": {"type": "audio/pcm", "rate": RATE}}
+            session["audio"] = {"input": pcm, "output": pcm}
             await socket.send(json.dumps({"type": "session.update", "session": session}))
         await call.send_silence(2 + call.noise.uniform(0, 2))
         for turn, clip, following in zip(turns, clips, [*turns[1:], {}], strict=True):
