@@ -67,7 +67,7 @@ lint: .venv/installed-dev
 schema: .venv/installed
 	$(BIN)/python -m backchat.server.npc.schema > docs/npc.schema.json
 
-bench: .venv/installed-dev .venvs/pipecat/installed
+bench: .venv/installed-dev .venvs/pipecat/installed .venvs/speech-to-speech/installed
 	@scripts/system-packages pocketsphinx-testdata
 	$(BIN)/python -m benchmarks.versus $(ARGS)
 
@@ -99,6 +99,17 @@ NEEDS_pipecat := 'pipecat-ai[whisper,piper,websocket,openai]==1.15.0' soxr sound
 	@$(PYTHON) -m venv .venvs/$*
 	@scripts/logged $* "Installing $* into .venvs/$*" \
 		.venvs/$*/bin/python -m pip install --disable-pip-version-check $(NEEDS_$*)
+	@touch $@
+
+# Its own requirements bring gigabytes for GPU models that the benchmark does not use.
+NEEDS_speech-to-speech := torch==2.13.0 'transformers>=5.18,<6' nltk==3.10.3 openai==2.28.0 librosa==0.11.0 \
+	fastapi uvicorn websockets jsonschema pillow rich sounddevice lingua-language-detector faster-whisper piper-tts
+.venvs/speech-to-speech/installed: | $(BIN)/pip
+	@$(PYTHON) -m venv $(@D)
+	@scripts/logged speech-to-speech-needs "Installing what speech-to-speech needs into $(@D)" \
+		$(@D)/bin/python -m pip install --disable-pip-version-check $(NEEDS_speech-to-speech)
+	@scripts/logged speech-to-speech "Installing speech-to-speech into $(@D)" \
+		$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps speech-to-speech==1.1.0 silero-vad==6.2.3
 	@touch $@
 
 # pip's cache cannot tell one build of llama.cpp from another, so only the CPU's may use it.

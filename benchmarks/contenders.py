@@ -1,12 +1,10 @@
-"""Starts backchat and Pipecat on the same models, for the benchmark's caller to connect to."""
+"""Starts backchat, an earlier release and the peers on the same models, for the caller to connect to."""
 
 import os
-import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,14 +15,16 @@ from backchat.engines.asr.whisper import files as whisper_files
 from backchat.engines.llm.llama import files as llama_files
 from backchat.engines.store import Layout, ModelStore
 from backchat.engines.tts import piper
+from benchmarks import processes, release
+from benchmarks.processes import HOST, ROOT
 from tests.support import public_files
 
-ROOT = Path(__file__).parents[1]
-PIPECAT_PYTHON = ROOT / ".venvs" / "pipecat" / "bin" / "python"
+OURS = ("backchat", "release")
+PEERS = ("pipecat", "pipecat-tuned", "speech-to-speech")
+TUNED_PEERS = PEERS[1:]
+NAMES = OURS + PEERS
 WHISPER = "openai/whisper-base.en"
 VOICE = "en_US-ljspeech-medium"
-HOST = "127.0.0.1"
-START_SECONDS = 180
 
 
 def published_voice() -> Path:
@@ -37,7 +37,7 @@ def published_voice() -> Path:
 
 @dataclass(frozen=True)
 class Models:
-    """The models that both sides use. Pipecat bundles the same Smart Turn file."""
+    """The models that every contender uses. Pipecat bundles the same Smart Turn file."""
 
     whisper: Path
     llm: Path
@@ -45,83 +45,92 @@ class Models:
     smart_turn: Path
 
     @classmethod
-    def fetch(cls) -> "Models":
+    def fetch(cls, llm: str) -> "Models":
         store = ModelStore(None, print)
         return cls(
             whisper_files.fetch(store, AsrSettings(model=WHISPER)),
-            llama_files.fetch(store, LlmSettings(model=llama_files.FALLBACK_REPO, precision="q8_0")),
+            llama_files.fetch(store, LlmSettings(model=llm, precision="q8_0")),
             published_voice(),
             public_files.smart_turn(),
         )
 
 
-@contextmanager
-def backchat(models: Models) -> Iterator[str]:
-    """Start backchat with its default settings, ignoring any in the environment, and yield its URL."""
-    named = {
-        "asr.model": models.whisper,
+@dataclass(frozen=True)
+class Contender:
+    address: str
+    wire: str
+    processes: list[psutil.Process]
+
+    @property
+    def call_url(self) -> str:
+        return f"{self.address}/v1/realtime" if self.wire == "realtime" else self.address
+
+
+def start(name: str, models: Models, release_commit: str) -> AbstractContextManager[Contender]:
+    if name in OURS:
+        return _backchat(models, ROOT if name == "backchat" else release.source(release_commit))
+    if name == "speech-to-speech":
+        return _speech_to_speech(models)
+    return _pipecat(models, tuned=name in TUNED_PEERS)
+
+
+def backchat_settings(models: Models) -> dict[str, object]:
+    # Whisper goes by name, since each release converts it in its own way.
+    return {
+        "asr.model": WHISPER,
         "llm.model": models.llm,
         "tts.voice": VOICE,
         "turn.model": models.smart_turn,
     }
-    command = [sys.executable, "-m", "backchat", "serve", "--port", "0", "--parent", str(os.getpid())]
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("BACKCHAT_")}
-    sets = [f"--set={key}={value}" for key, value in named.items()]
-    with _running([*command, *sets], plain, subprocess.PIPE) as process:
-        assert process.stdout
-        if not (line := process.stdout.readline()):
-            raise SystemExit("backchat serve did not start")
-        yield f"{line.split()[1]}/v1/realtime"
 
 
 @contextmanager
-def pipecat(models: Models) -> Iterator[str]:
-    """Start Pipecat and llama.cpp's server, on as many threads as backchat uses, and yield the URL.
+def _backchat(models: Models, source: Path) -> Iterator[Contender]:
+    """Start the backchat in `source` with its default settings, ignoring any in the environment."""
+    command = [sys.executable, "-m", "backchat", "serve", "--port", "0", "--parent", str(os.getpid())]
+    sets = [f"--set={key}={value}" for key, value in backchat_settings(models).items()]
+    environment = _plain_environment() | {"PYTHONPATH": str(source)}
+    release.check_imported(source, environment)
+    with processes.running([*command, *sets], environment, subprocess.PIPE, source) as process:
+        if not (line := process.stdout.readline()):
+            raise SystemExit(f"backchat serve did not start in {source}")
+        yield Contender(line.split()[1], "realtime", [process])
 
-    Pipecat never clears its history, so use it for one call.
-    """
-    if not PIPECAT_PYTHON.exists():
-        raise SystemExit("Pipecat's environment is missing: `make bench` creates it")
+
+def _pipecat(models: Models, *, tuned: bool) -> AbstractContextManager[Contender]:
+    options = {"tuned-threads": RuntimeSettings().threads} if tuned else {}
+    return _peer("pipecat", "pcm", models, options, tuned=tuned)
+
+
+def _speech_to_speech(models: Models) -> AbstractContextManager[Contender]:
+    options = {"smart-turn": models.smart_turn, "threads": RuntimeSettings().threads}
+    return _peer("speech-to-speech", "realtime", models, options, tuned=True)
+
+
+@contextmanager
+def _peer(
+    name: str, wire: str, models: Models, options: dict[str, object], *, tuned: bool
+) -> Iterator[Contender]:
+    """Start a peer and a llama.cpp server of its own, on as many threads as backchat uses."""
+    python = ROOT / ".venvs" / name / "bin" / "python"
+    if not python.exists():
+        raise SystemExit(f"The environment for {name} is missing: `make bench` creates it")
+    environment = _plain_environment() | {"HF_HUB_OFFLINE": "1", "NO_PROXY": HOST}
+    if tuned:
+        environment["GOMP_SPINCOUNT"] = os.environ["GOMP_SPINCOUNT"]
     threads = RuntimeSettings().threads
     llm = {"model": models.llm, "host": HOST, "n_threads": threads, "n_threads_batch": threads}
     llm |= {"n_ctx": 4096, "logits_all": False, "verbose": False}
-    with _listening([sys.executable, "-m", "llama_cpp.server"], llm) as llm_port:
-        peer = {"whisper": models.whisper, "voice": models.voice, "llm-url": f"http://{HOST}:{llm_port}/v1"}
-        with _listening([str(PIPECAT_PYTHON), "-m", "benchmarks.pipecat_peer"], peer) as port:
-            yield f"ws://{HOST}:{port}"
+    program = [str(python), "-m", f"benchmarks.{name.replace('-', '_')}_peer"]
+    with processes.listening([sys.executable, "-m", "llama_cpp.server"], llm, environment) as (
+        server,
+        llm_port,
+    ):
+        shared = {"whisper": models.whisper, "voice": models.voice, "llm-url": f"http://{HOST}:{llm_port}/v1"}
+        with processes.listening(program, shared | options, environment) as (peer, port):
+            yield Contender(f"ws://{HOST}:{port}", wire, [peer, server])
 
 
-@contextmanager
-def _listening(program: list[str], options: Mapping[str, object]) -> Iterator[int]:
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
-    flags = [f"--{name}={value}" for name, value in {**options, "port": port}.items()]
-    # llama.cpp's server lets HOST and PORT override its flags.
-    environment = os.environ | {"HOST": HOST, "PORT": str(port), "HF_HUB_OFFLINE": "1", "NO_PROXY": HOST}
-    del environment["GOMP_SPINCOUNT"]  # importing backchat set it, and the peer runs on its own defaults
-    with _running([*program, *flags], environment, subprocess.DEVNULL) as process:
-        deadline = time.monotonic() + START_SECONDS
-        while not _listens(process.pid, port):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise SystemExit(f"{program[-1]} did not start")
-            time.sleep(0.1)
-        yield port
-
-
-def _listens(pid: int, port: int) -> bool:
-    """Check the port without connecting, since Pipecat would treat a probe as its one client."""
-    with suppress(psutil.Error):
-        sockets = psutil.Process(pid).net_connections()
-        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)
-    return False
-
-
-@contextmanager
-def _running(
-    command: list[str], environment: Mapping[str, str], stdout: int
-) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=stdout, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def _plain_environment() -> dict[str, str]:
+    """Importing backchat set GOMP_SPINCOUNT here, and each contender runs on its own defaults."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("BACKCHAT_") and k != "GOMP_SPINCOUNT"}

@@ -1,4 +1,4 @@
-"""The peer: Pipecat's standard local pipeline, with its own default turn-taking.
+"""The peer: Pipecat's standard local pipeline, with its own defaults or tuned for speed.
 
 Silero VAD, Smart Turn, faster-whisper (int8), an OpenAI-compatible LLM server and Piper,
 served as bare 24 kHz PCM on a websocket for the caller's `--wire pcm`. It runs in Pipecat's environment.
@@ -7,11 +7,15 @@ served as bare 24 kHz PCM on a websocket for the caller's `--wire pcm`. It runs 
 import argparse
 import asyncio
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
 import soxr
+from faster_whisper import WhisperModel
 from loguru import logger
+from pipecat.audio.turn.smart_turn.base_smart_turn import SmartTurnParams
+from pipecat.audio.turn.smart_turn.local_smart_turn_v3 import LocalSmartTurnAnalyzerV3
 from pipecat.audio.vad.silero import SileroVADAnalyzer
 from pipecat.frames.frames import Frame, InputAudioRawFrame, InterruptionFrame, OutputAudioRawFrame
 from pipecat.pipeline.pipeline import Pipeline
@@ -29,11 +33,15 @@ from pipecat.transports.websocket.server import (
     SingleClientWebsocketServerParams,
     SingleClientWebsocketServerTransport,
 )
+from pipecat.turns.user_stop import TurnAnalyzerUserTurnStopStrategy
+from pipecat.turns.user_turn_strategies import UserTurnStrategies
 from pipecat.workers.runner import WorkerRunner
 
 from backchat.cli.caller import INSTRUCTIONS, MAX_TOKENS, RATE
 
 LISTENING_RATE = 16_000
+# The wait after a turn that sounds unfinished. Smart Turn's is 3 s, and this is Pipecat's wait without it.
+TUNED_WAIT_SECONDS = 0.6
 
 
 class BarePcm(FrameSerializer):
@@ -51,13 +59,31 @@ class BarePcm(FrameSerializer):
         return InputAudioRawFrame(pcm.tobytes(), LISTENING_RATE, 1)
 
 
+def tune_whisper(threads: int) -> None:
+    """Pipecat has no settings for these."""
+    WhisperModel.__init__ = partialmethod(WhisperModel.__init__, cpu_threads=threads)
+    WhisperModel.transcribe = partialmethod(
+        WhisperModel.transcribe, beam_size=1, temperature=0, without_timestamps=True
+    )
+
+
+def tuned_turn_taking() -> UserTurnStrategies:
+    analyzer = LocalSmartTurnAnalyzerV3(params=SmartTurnParams(stop_secs=TUNED_WAIT_SECONDS))
+    return UserTurnStrategies(stop=[TurnAnalyzerUserTurnStopStrategy(turn_analyzer=analyzer)])
+
+
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--whisper", required=True, help="a CTranslate2 Whisper folder")
     parser.add_argument("--voice", required=True, type=Path, help="a Piper .onnx file")
     parser.add_argument("--llm-url", required=True)
     parser.add_argument("--port", type=int, required=True)
+    parser.add_argument(
+        "--tuned-threads", type=int, help="tune it for speed, with Whisper on this many threads"
+    )
     args = parser.parse_args()
+    if args.tuned_threads:
+        tune_whisper(args.tuned_threads)
     logger.remove()
     logger.add(sys.stderr, level="WARNING")
 
@@ -78,9 +104,17 @@ async def main() -> None:
     tts = PiperTTSService(
         download_dir=args.voice.parent, settings=PiperTTSService.Settings(voice=args.voice.stem)
     )
-    user, assistant = LLMContextAggregatorPair(
-        LLMContext(), user_params=LLMUserAggregatorParams(vad_analyzer=SileroVADAnalyzer())
+    context = LLMContext()
+    listening = LLMUserAggregatorParams(
+        vad_analyzer=SileroVADAnalyzer(),
+        user_turn_strategies=tuned_turn_taking() if args.tuned_threads else None,
     )
+    user, assistant = LLMContextAggregatorPair(context, user_params=listening)
+
+    @transport.event_handler("on_client_connected")
+    async def forget_the_last_call(*_: object) -> None:
+        context.set_messages([])
+
     pipeline = Pipeline([transport.input(), stt, user, llm, tts, transport.output(), assistant])
     rates = PipelineParams(audio_in_sample_rate=LISTENING_RATE, audio_out_sample_rate=RATE)
     runner = WorkerRunner()

@@ -1,149 +1,128 @@
-"""backchat against Pipecat, one after the other on the same models, timed from outside by the caller.
+"""backchat against an earlier release and its peers, in turn on the same models, timed from outside.
 
 Run it on an idle machine. It prints a table and then JSON, and exits with 1 if a target is missed.
+After Ctrl-C it prints what it has measured, and exits with 130.
 """
 
 import argparse
-import asyncio
 import json
+import signal
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from backchat.cli.caller import ScriptedTurn, TurnResult, read_script, run_call, summarise
-from benchmarks import contenders, turn_set, word_errors
+from backchat.cli.caller import read_script
+from backchat.engines.llm.llama.files import FALLBACK_REPO
+from backchat.errors import BackchatError
+from benchmarks import contenders, processes, release, targets, turn_set
+from benchmarks.contenders import NAMES, OURS, TUNED_PEERS
+from benchmarks.parts import Bench
 
-# Pipecat never shortens its prompt, so both get a fresh conversation this often.
-TURNS_PER_CALL = 21
-CROWD = 4
-
-Figures = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    ours: float | None
-    peers: float | None
-    target: str
-    limit: float | None
-    """The highest figure that meets the target, if this run can tell."""
-
-    @property
-    def missed(self) -> bool:
-        return self.ours is not None and self.limit is not None and self.ours > self.limit
-
-    def __str__(self) -> str:
-        ratio = round(self.ours / self.peers, 2) if self.ours is not None and self.peers else None
-        cells = "".join(f"{'-' if cell is None else cell:>10}" for cell in (self.ours, self.peers, ratio))
-        verdict = "" if self.ours is None or self.limit is None else "MISSED" if self.missed else "ok"
-        return f"{self.name:<40}{cells}   {self.target:<36}{verdict}"
+PARTS = ("turns", "crowd", "long", "typed", "costs")
+CROWD_TURNS = 21
+INTERRUPTED = 130
 
 
-def rows(figures: Figures) -> Iterator[Row]:
-    ours, peers, crowd = (figures.get(name, {}) for name in ("backchat", "pipecat", "crowd"))
-
-    def row(name: str, key: str, target: str, limit: float | None) -> Row:
-        return Row(name, ours.get(key), peers.get(key), target, limit)
-
-    def share(key: str, factor: float) -> float | None:
-        return None if peers.get(key) is None else peers[key] * factor
-
-    pauses, reference = (ours or peers)["hesitant_turns"], figures.get("whole_window_word_errors")
-    yield row("median gap, ms", "gap_p50_ms", "0.20 of Pipecat's", share("gap_p50_ms", 0.2))
-    yield row("90th percentile gap, ms", "gap_p90_ms", "0.25 of Pipecat's", share("gap_p90_ms", 0.25))
-    yield row(f"cut-ins on {pauses} pauses", "pause_cut_ins", "1 in 10", pauses / 10)
-    yield row("cut-ins on other turns", "other_cut_ins", "", None)
-    yield row("turns unanswered", "unanswered", "none", 0)
-    yield row("median time to fall silent, ms", "stop_p50_ms", "Pipecat's", share("stop_p50_ms", 1))
-    yield row("stalls, ms in all", "stall_ms", "none", 0)
-    yield row("longest silence in a reply, ms", "longest_silence_ms", "700", 700)
-    if reference is not None:
-        yield row(
-            "word errors, %", "word_errors", f"whole-window Whisper's {reference}, plus 1", reference + 1
-        )
-    if crowd:
-        alone = peers.get("gap_p50_ms")
-        yield Row(f"{CROWD} callers: turns unanswered", crowd["unanswered"], None, "none", 0)
-        yield Row(
-            f"{CROWD} callers: median gap, ms",
-            crowd["gap_p50_ms"],
-            alone,
-            "below Pipecat's with one",
-            alone and alone - 1,
-        )
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
-def figures_of(results: Sequence[TurnResult]) -> Figures:
-    return summarise(list(results)) | {
-        "pause_cut_ins": sum(result.cut_in and result.hesitant for result in results),
-        "other_cut_ins": sum(result.cut_in and not result.hesitant for result in results),
-    }
+def sample(text: str) -> tuple[str, int]:
+    name, equals, turns = text.partition("=")
+    if name not in NAMES or not equals:
+        raise argparse.ArgumentTypeError(f"must be NAME=TURNS, with one of {', '.join(NAMES)}")
+    return name, positive(turns)
 
 
-def measure(
-    script: Path, turns: list[ScriptedTurn], only: str | None, crowd: bool
-) -> tuple[Figures, dict[str, list[TurnResult]]]:
-    models, folder = contenders.Models.fetch(), script.parent
-    calls = [turns[at : at + TURNS_PER_CALL] for at in range(0, len(turns), TURNS_PER_CALL)]
-    results: dict[str, list[TurnResult]] = {}
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--script", default="held_out", help="held_out (the default), tune, or a turns.toml")
+    add("--turns", type=positive, help="only this many of its turns")
+    add("--only", nargs="+", choices=NAMES, default=NAMES, help="these contenders")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="these measurements")
+    add("--no-crowd", action="store_true", help=f"leave out the run with {targets.CROWD} callers")
+    add(
+        "--sample",
+        nargs="+",
+        type=sample,
+        default=[],
+        metavar="NAME=TURNS",
+        help="give it about so many turns",
+    )
+    add("--block", type=positive, default=7, help="turns before the next contender's go (default: 7)")
+    add("--crowd-turns", type=positive, help=f"for each caller (default: {CROWD_TURNS}, or --turns if fewer)")
+    add("--repeats", type=positive, default=3, help="of the long turn, and of ten typed lines (default: 3)")
+    add("--release", default=release.DEFAULT_COMMIT, metavar="COMMIT", help="default: %(default)s")
+    add("--llm", default=FALLBACK_REPO, help="default: %(default)s")
+    add("--busy", action="store_true", help="keep one core busy during the spoken turns")
+    add("--each", action="store_true", help="also print every turn")
+    args = parser.parse_args()
+    args.parts = set(args.parts) - ({"crowd"} if args.no_crowd else set())
+    args.script = turn_set.script(args.script) if args.script in turn_set.HALVES else Path(args.script)
+    if not args.script.is_file():
+        parser.error(f"there is no file {args.script}")
+    return args
 
-    def run_calls(name: str, url: str, wire: str, seeds: Sequence[int]) -> None:
-        async def together() -> list[list[TurnResult]]:
-            return await asyncio.gather(
-                *(run_call(url, wire, calls[seed % len(calls)], folder, seed) for seed in seeds)
-            )
 
-        for call in asyncio.run(together()):
-            results.setdefault(name, []).extend(call)
-        print(f"{name}: {len(results[name])} turns", file=sys.stderr)
+def measure(bench: Bench, args: argparse.Namespace) -> None:
+    needed = NAMES if "turns" in args.parts else OURS if args.parts - {"costs"} else ()
+    with ExitStack() as servers:
+        for name in (name for name in needed if name in args.only):
+            print(f"starting {name}", file=sys.stderr)
+            bench.contenders[name] = servers.enter_context(contenders.start(name, bench.models, args.release))
+            if name in TUNED_PEERS:
+                bench.warm_up(name)
+            processes.suspend(bench.contenders[name].processes)
+        with processes.busy_core() if args.busy else nullcontext():
+            if "turns" in args.parts:
+                bench.one_caller(args.turns, dict(args.sample))
+            if "crowd" in args.parts:
+                bench.crowd(args.crowd_turns or min(CROWD_TURNS, args.turns or len(bench.turns)))
+            if "long" in args.parts:
+                bench.long_turns(args.repeats)
+        if "typed" in args.parts:
+            bench.typed_lines(args.repeats)
+    if "costs" in args.parts and "backchat" in args.only:
+        bench.costs()
+    bench.score_words()
 
-    if only != "pipecat":
-        with contenders.backchat(models) as url:
-            for seed in range(len(calls)):
-                run_calls("backchat", url, "realtime", [seed])
-            if crowd:
-                run_calls("crowd", url, "realtime", range(CROWD))
-    if only != "backchat":
-        for seed in range(len(calls)):
-            with contenders.pipecat(models) as url:
-                run_calls("pipecat", url, "pcm", [seed])
 
-    figures: Figures = {name: figures_of(each) for name, each in results.items()}
-    if only != "pipecat" and all("text" in turn for turn in turns):
-        said = [turn["text"] for turn in turns]
-        reference = word_errors.whole_window(models.whisper, [folder / turn["clip"] for turn in turns])
-        figures["whole_window_word_errors"] = word_errors.error_rate(said, reference)
-        figures["backchat"]["word_errors"] = word_errors.error_rate(
-            said, [r.heard for r in results["backchat"]]
-        )
-    return figures, results
+def report(bench: Bench, args: argparse.Namespace) -> bool:
+    """Print the results, and return whether a target was missed."""
+    results = bench.results
+    for run, turns in results.runs.items() if args.each else ():
+        for result in turns.values():
+            print(json.dumps({"run": run} | asdict(result)))
+    print(f"{args.llm}; release {args.release}{'; one core busy' * args.busy}")
+    for run in results.runs:
+        print(targets.summary(results, run))
+    table = targets.rows(results)
+    print(targets.HEADING, *table, sep="\n")
+    print(json.dumps({"llm": args.llm, "busy": args.busy} | results.figures()))
+    return any(row.missed for row in table)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--script", default="held_out", help="held_out (the default), tune, or a turns.toml")
-    parser.add_argument("--turns", type=int, help="only this many of its turns")
-    parser.add_argument("--only", choices=["backchat", "pipecat"])
-    parser.add_argument("--no-crowd", action="store_true", help=f"leave out the run with {CROWD} callers")
-    parser.add_argument("--each", action="store_true", help="also print every turn")
-    args = parser.parse_args()
-    if args.turns is not None and args.turns < 1:
-        parser.error("--turns must be at least 1")
-    script = turn_set.script(args.script) if args.script in turn_set.HALVES else Path(args.script)
-    if not script.is_file():
-        parser.error(f"there is no file {script}")
-
-    figures, results = measure(script, read_script(script)[: args.turns], args.only, not args.no_crowd)
-    for name, each in results.items() if args.each else ():
-        for result in each:
-            print(json.dumps({"run": name} | asdict(result)))
-    table = list(rows(figures))
-    print(f"{'':<40}{'backchat':>10}{'Pipecat':>10}{'ratio':>10}   at most", *table, sep="\n")
-    print(json.dumps(figures))
-    return any(row.missed for row in table)
+    args = parse_arguments()
+    try:
+        models = contenders.Models.fetch(args.llm)
+    except BackchatError as error:
+        raise SystemExit(str(error)) from None
+    bench = Bench(args.script, read_script(args.script), models, args.block)
+    # A suspended contender cannot notice that this process has gone, so it must be ended from here.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    try:
+        measure(bench, args)
+    except KeyboardInterrupt:
+        report(bench, args)
+        return INTERRUPTED
+    return report(bench, args)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Word error rates, and the transcripts of Whisper on its whole 30 s window to compare with."""
 
+import json
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import soxr
 
 from backchat.audio_io.audio import LISTENING_RATE
@@ -23,6 +26,18 @@ def error_rate(said: Sequence[str], heard: Sequence[str]) -> float:
 
 
 def whole_window(model: Path, clips: Sequence[Path]) -> list[str]:
+    """Return each clip's transcript. They take a second each, so they are kept in the user's cache."""
+    sources = [str(model).encode(), *(path.read_bytes() for path in (Path(__file__), *clips))]
+    kept = (
+        platformdirs.user_cache_path("backchat") / "transcripts" / f"{zlib.crc32(b''.join(sources)):08x}.json"
+    )
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(_transcribe(model, clips)), encoding="utf-8")
+    return json.loads(kept.read_text(encoding="utf-8"))
+
+
+def _transcribe(model: Path, clips: Sequence[Path]) -> list[str]:
     from faster_whisper import WhisperModel
 
     whisper = WhisperModel(str(model), device="cpu", compute_type="int8")
