@@ -193,7 +193,9 @@ class CallerConnection:
         cut_in = any(onset <= ended for onset, _ in new_replies())
         result = TurnResult(turn["clip"], turn.get("hesitant", False), cut_in)
         if interrupted:
-            result.stop_ms = ms(max(0, max(r.audible[-1] for r in interrupted) - began))
+            # A reply that was flushed before it sounded has no audible time left.
+            last_sound = max((r.audible[-1] for r in interrupted if r.audible), default=began)
+            result.stop_ms = ms(max(0, last_sound - began))
         if (found := answer()) is None:
             return result, None
         onset, reply = found
@@ -218,6 +220,9 @@ async def run_call(
         listener = tasks.create_task(call.listen())
         if wire == "realtime":
             session = {"type": "realtime", "instructions": INSTRUCTIONS, "max_output_tokens": MAX_TOKENS}
+            # This is the protocol's default, but some agents assume 16 kHz unless they are told.
+            pcm = {"format": {"type": "audio/pcm", "rate": RATE}}
+            session["audio"] = {"input": pcm, "output": pcm}
             await socket.send(json.dumps({"type": "session.update", "session": session}))
         await call.send_silence(2 + call.noise.uniform(0, 2))
         for turn, clip, following in zip(turns, clips, [*turns[1:], {}], strict=True):
