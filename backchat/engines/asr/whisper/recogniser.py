@@ -80,11 +80,7 @@ class Whisper:
         run: RunOptions = None,
     ) -> str:
         hypothesis = self._decode(samples, hints, False, earlier, run)
-        # A doubtful result may be a lone word such as "Stop", which a truncated window makes worse.
-        is_suspect = hypothesis.confidence <= CONFIDENT or bool(_REPEATS.search(hypothesis.text))
-        if hypothesis.scores_above(DOUBTFUL) and (
-            hypothesis.ran_out or (is_suspect and self.runtime.truncates)
-        ):
+        if self._needs_whole_window(hypothesis):
             hypothesis = self._decode(samples, hints, True, None, run)
         return hypothesis.text if hypothesis.scores_above(CONFIDENT) else ""
 
@@ -95,6 +91,14 @@ class Whisper:
 
     def close(self) -> None:
         self.worker.close()
+
+    def _needs_whole_window(self, hypothesis: _Hypothesis) -> bool:
+        """It may tell a lone word such as "Stop" from noise, or end a loop."""
+        if self.runtime.truncates:
+            is_suspect = hypothesis.confidence <= CONFIDENT or bool(_REPEATS.search(hypothesis.text))
+        else:
+            is_suspect = hypothesis.confidence <= DOUBTFUL
+        return hypothesis.scores_above(DOUBTFUL) and (is_suspect or hypothesis.ran_out)
 
     def _decode(
         self,
