@@ -25,7 +25,7 @@ $(error BACKEND must be cpu, cuda, rocm, metal or vulkan)
 endif
 
 .PHONY: talk serve demo test test-fast test-integration test-slow test-wheel test-clients lint schema portaudio test-packages
-.PHONY: bench $(addprefix bench-,delay server soak recording manners generate orpheus gpu memory)
+.PHONY: bench $(addprefix bench-,delay recognition server soak recording manners generate orpheus gpu memory)
 
 talk: portaudio .venv/installed
 	@$(BIN)/backchat talk $(ARGS)
@@ -74,7 +74,7 @@ bench: .venv/installed-dev .venvs/pipecat/installed .venvs/speech-to-speech/inst
 bench-delay: .venv/installed
 	$(BIN)/python -m benchmarks.turn_delay $(ARGS)
 
-bench-server bench-soak bench-recording bench-manners bench-generate: bench-%: test-packages .venv/installed-dev
+bench-server bench-soak bench-recording bench-manners bench-generate bench-recognition: bench-%: test-packages .venv/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-orpheus bench-gpu bench-memory: bench-%: .venv/installed-torch
