@@ -120,3 +120,22 @@ async def test_speech_without_the_wake_word_reaches_no_llm():
         await say_slowly(call, QUESTION)
         await asyncio.sleep(3)
     assert (asked(call), call.llm.prefilled_turns) == ([], [])
+
+
+@in_virtual_time
+async def test_a_score_that_a_partial_cancelled_is_asked_for_again():
+    scored = []
+
+    async def score(text, deadline):
+        await asyncio.sleep(0.6)
+        scored.append(text)
+        return PunctuationOdds(0.9, 0.05)
+
+    async with phone(recogniser=StreamingRecogniser(delay=0.05)) as call:
+        call.llm.score_punctuation = score
+        await say_slowly(call, STATEMENT)
+        call.recogniser.partial = lambda *_: asyncio.sleep(0, "Bye for now.")
+        await asyncio.sleep(0.15)
+        await call.make_noise(0.3)
+        await call.until(events.ReplyDone)
+    assert (call.turns, scored) == ([STATEMENT], [STATEMENT])

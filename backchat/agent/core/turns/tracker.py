@@ -259,6 +259,8 @@ class TurnTracker:
         is_new = text != partials.scored_text and text not in partials.scores
         if is_new and self._rules.may_be_finished(text) and self._needs_punctuation(text):
             partials.scored_text = text
+            if not turn.has_punctuation:
+                turn.scored_text = None  # this request cancels that one, which may be needed again
             yield ScorePunctuation(self._microphone, text, early=True)
 
     def _needs_turn_model(self, turn: Turn) -> bool:

@@ -164,7 +164,9 @@ class Context:
         parameters.n_seq_max = sequences
         # With separate caches, runs of different lengths take a pass each. With one, each token also
         # attends to the other sequences' cells, which costs little only if there is just one other.
-        parameters.kv_unified = sequences == 2 and model.gpu_layers == 0
+        # It would also take the cells that have left a sliding window, which a rollback needs.
+        window: int = llama_cpp.llama_model_n_swa(model.handle)
+        parameters.kv_unified = sequences == 2 and model.gpu_layers == 0 and not window
         parameters.n_batch = parameters.n_ubatch = chunk_of(
             settings, on_gpu=model.gpu_layers > 0, hidden=hidden
         )
@@ -188,7 +190,7 @@ class Context:
         self.handle = handle
         self.length = length
         self.batch: int = llama_cpp.llama_n_batch(handle)
-        self.window: int = llama_cpp.llama_model_n_swa(model.handle)
+        self.window = window
         """The tokens that sliding-window layers look back on, and all that `save` keeps of them. Or 0."""
         self._entries = entries
         self._vocabulary_size = model.vocabulary_size
