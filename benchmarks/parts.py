@@ -45,6 +45,7 @@ class Bench:
 
     def warm_up(self, name: str) -> None:
         """One turn that is not timed, which leaves the prompt cached and every model used once."""
+        print(f"warming up {name}", file=sys.stderr)
         asyncio.run(call(self.contenders[name], self.turns[-1:], self.script.parent, seed=0))
 
     def one_caller(self, count: int | None, samples: Mapping[str, int]) -> None:

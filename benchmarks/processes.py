@@ -66,6 +66,8 @@ def suspend(processes: Sequence[psutil.Process]) -> None:
         time.sleep(SETTLE_STEP_SECONDS)
         if _cpu_seconds(processes) - before < SETTLED_SHARE_OF_A_CORE * SETTLE_STEP_SECONDS:
             break
+    else:
+        print(f"a contender is still busy after {SETTLE_SECONDS} s without a call", file=sys.stderr)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.suspend()
