@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
 
 import nltk
+import soxr
 import torch
 from faster_whisper import WhisperModel
 from openai.resources.chat import Completions
@@ -23,6 +24,8 @@ from backchat.cli.caller import MAX_TOKENS
 HOST = "127.0.0.1"
 # As for the tuned Pipecat: the wait after a turn that sounds unfinished.
 TUNED_WAIT_MS = 600
+# Its own rate. Its resampler runs far slower than real time on Piper's 22,050 Hz.
+VOICE_RATE = 16_000
 
 
 def serve_voice(voice: PiperVoice) -> str:
@@ -34,7 +37,9 @@ def serve_voice(voice: PiperVoice) -> str:
             self.end_headers()
             try:
                 for sentence in voice.synthesize(request["input"]):
-                    self.wfile.write(sentence.audio_int16_bytes)
+                    self.wfile.write(
+                        soxr.resample(sentence.audio_int16_array, sentence.sample_rate, VOICE_RATE).tobytes()
+                    )
             except ConnectionError:
                 return  # the reply was interrupted
 
@@ -95,7 +100,7 @@ def main() -> None:
         "tts": "openai",
         "openai_tts_base_url": serve_voice(voice),
         "openai_tts_api_key": "none",
-        "openai_tts_sample_rate": voice.config.sample_rate,
+        "openai_tts_sample_rate": VOICE_RATE,
     }
     # It binds what avoid_downloads replaces when it is imported.
     from speech_to_speech import cli
