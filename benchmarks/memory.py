@@ -106,9 +106,12 @@ async def _use(stages, overrides, estimate_only):
         if "asr" in stages:
             input_engines, noise = (
                 await loader.input_engines(),
-                np.random.default_rng(0).normal(0, 0.05, 80_000).astype(np.float32),
+                np.random.default_rng(0).normal(0, 0.05, 16 * 16_000).astype(np.float32),
             )
-            await input_engines.recogniser.transcribe(noise, (), Deadline.now())
+            recognition = input_engines.recogniser.open_stream()
+            for end in range(32_000, len(noise), 32_000):
+                await recognition.partial(noise[:end], (), Deadline.now())
+            await recognition.transcribe(noise, (), Deadline.now())
             await input_engines.turn_model.finished(noise, Deadline.now())
         if "duplex" in stages:
             stream = (await loader.duplex()).stream()

@@ -13,7 +13,7 @@ from backchat.engines.spec import EngineKind, EngineSpec, Fetchers, LoadContext
 from backchat.engines.store import ModelStore
 from backchat.errors import BackchatError
 
-PROGRAM = 110 * MB
+PROGRAM = 80 * MB
 TORCH = 200 * MB
 
 Specs = Mapping[EngineKind, EngineSpec[Any]]
