@@ -4,11 +4,12 @@ import asyncio
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+import psutil
 from websockets.exceptions import WebSocketException
 
 from backchat.cli.caller import ScriptedTurn, TurnResult, run_call
@@ -27,6 +28,9 @@ async def call(contender: Contender, turns: list[ScriptedTurn], folder: Path, se
         results = await run_call(contender.call_url, contender.wire, turns, folder, seed)
     except* (OSError, WebSocketException) as errors:
         print(f"the call to {contender.address} broke off: {errors.exceptions[0]!r}", file=sys.stderr)
+        for process in contender.processes:
+            with suppress(psutil.TimeoutExpired):
+                print(f"its process {process.pid} ended with {process.wait(0)}", file=sys.stderr)
     return results
 
 
