@@ -74,9 +74,8 @@ class CharacterState:
             self._state.decide(Prefill(self.name, self._prompt(self.persona), self.persona.options))
 
     def prefill_turn(self, line: Entry | None, scored_text: str) -> None:
-        if self.current is None:
-            prompt = self._prompt(self.persona).answering(line)
-            self._state.decide(PrefillTurn(self.name, prompt, self.persona.options, scored_text))
+        prompt = self._prompt(self.persona).answering(line)
+        self._state.decide(PrefillTurn(self.name, prompt, self.persona.options, scored_text))
 
     def remember(self, entry: Entry, before: str | None = None) -> None:
         self.history.add(self._state.with_id(entry), before)

@@ -1,11 +1,11 @@
 """The partial transcripts of one turn: when to ask for the next, and which words have settled."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from backchat.pipeline.chat import PunctuationOdds
 from backchat.pipeline.text.word_errors import words_of
 from backchat.pipeline.voice.speech import split_words
+from backchat.prefixes import common_length
 
 FIRST_AFTER = 0.25
 # The least speech between one answer and the next request. The last word is usually plain a fifth of a
@@ -74,5 +74,4 @@ class Partials:
 
 def _shared_words(first: list[str], second: list[str]) -> int:
     """How many words the two begin with, whatever their case and punctuation."""
-    pairs = zip(first, second, strict=False)
-    return len(list(takewhile(lambda pair: words_of(pair[0]) == words_of(pair[1]), pairs)))
+    return common_length([*map(words_of, first)], [*map(words_of, second)])

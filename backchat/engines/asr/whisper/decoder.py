@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from backchat.engines.asr.whisper.graph_cache import Graph
 from backchat.engines.asr.whisper.weights import Weights
 from backchat.engines.onnx_call import RunOptions, run_session
 from backchat.engines.onnx_session import open_session
+from backchat.prefixes import common_length
 
 # A token is kept unchecked once two transcripts agree on it and this many follow it.
 # That bounds the work at the end of a long turn, and keeps the LLM's prefill of it valid.
@@ -69,7 +69,7 @@ class DraftingDecoder:
             guesses = _continuation(drafted, tokens)[: limit - len(tokens)]
             state = [part[:, :, : len(prompt) + len(tokens) - 1] for part in state]
             logits, state = self._step(tokens[-1:] + guesses, [*range(1 + len(guesses))], sound, state, run)
-        agreed = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(tokens, drafted, strict=False))))
+        agreed = common_length(tokens, drafted)
         fixed = scores[: min(agreed, max(0, len(tokens) - REVISED_TOKENS))]
         return Decoded(tokens[:limit], sum(scores) / max(1, len(tokens)), no_speech, tuple(fixed))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 
 from backchat.engines.llm.llama.native import Context
+from backchat.prefixes import common_length
 
 NEGLIGIBLE_TOKENS = 16
 """Prefilling this many tokens again is about as quick as copying a saved state."""
@@ -33,11 +34,6 @@ class _SavedState:
     needed: int
     replied: bool
     state: mmap.mmap
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 def _tokens_lost(held: Slot | _SavedState, prompt: Sequence[int]) -> int:
